@@ -1,0 +1,99 @@
+"""Running an `Operation` as one node of PyTorch's autograd."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from bert_parity.encoders.operation import Bridge, Operation, checked_key
+from bert_parity.encoders.pytorch import custom_ops
+from bert_parity.encoders.pytorch.memory import buffer_of, context_on, dtype_name
+from bert_parity.encoders.pytorch.passes import run_backward, run_forward
+
+
+class FusedOperation(torch.autograd.Function):
+    """The eager node. It skips the dispatcher, which costs more than a small layer's kernels."""
+
+    @staticmethod
+    def forward(ctx: Any, operation: Operation, key: Any, *inputs: Any) -> tuple[torch.Tensor, ...]:
+        outputs = run_forward(operation, inputs, key, save=True)
+        ctx.operation = operation
+        # Saving a key tensor lets autograd notice if it is overwritten before backward.
+        ctx.key, key_tensor = (None, key) if isinstance(key, torch.Tensor) else (key, None)
+        ctx.dtypes = [tensor is not None and dtype_name(tensor.dtype) for tensor in inputs]
+        ctx.save_for_backward(
+            key_tensor, *operation.inputs_to_save(inputs), *operation.outputs_to_save(outputs)
+        )
+        if operation.differentiable < operation.results:
+            ctx.mark_non_differentiable(*outputs[operation.differentiable : operation.results])
+        return tuple(outputs[: operation.results])
+
+    @staticmethod
+    def backward(ctx: Any, *d_results: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise RuntimeError("the fused kernels have no second derivative; do not pass create_graph=True")
+        operation, count = ctx.operation, len(ctx.dtypes)
+        key, *kept = ctx.saved_tensors
+        wanted = [
+            dtype if needed else None
+            for dtype, needed in zip(ctx.dtypes, ctx.needs_input_grad[2:], strict=True)
+        ]
+        key = ctx.key if key is None else key
+        d_results = d_results[: operation.differentiable]
+        return None, None, *run_backward(operation, kept[:count], kept[count:], d_results, key, wanted)
+
+
+def _needs_gradient(inputs: Sequence[torch.Tensor | None]) -> bool:
+    if torch.is_grad_enabled():
+        for tensor in inputs:
+            if tensor is not None and tensor.requires_grad:
+                return True
+    return False
+
+
+class TorchBridge(Bridge):
+    def apply(self, operation: Operation, inputs: Sequence[Any], key: Any = None) -> Sequence[torch.Tensor]:
+        save = operation.differentiable > 0 and _needs_gradient(inputs)
+        if torch.compiler.is_compiling():
+            return custom_ops.apply(operation, inputs, key, save)
+        if torch.jit.is_tracing():
+            raise RuntimeError(
+                "torch.jit.trace cannot see the fused kernels; use torch.compile or torch.export"
+            )
+        if save:
+            return FusedOperation.apply(operation, key, *inputs)
+        return run_forward(operation, inputs, key, save=False)
+
+    def dtype(self, tensor: torch.Tensor) -> str:
+        return dtype_name(tensor.dtype)
+
+    def read(self, tensor: torch.Tensor) -> np.ndarray | None:
+        if torch.compiler.is_compiling() or (tensor.is_cuda and torch.cuda.is_current_stream_capturing()):
+            return None
+        buffer = buffer_of(tensor.contiguous())
+        return context_on(buffer.device).download(buffer)
+
+    def compute_dtype(self, tensor: torch.Tensor) -> str:
+        kind = "cuda" if tensor.is_cuda else "cpu"
+        return dtype_name(torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else tensor.dtype)
+
+    def dropout_key(self, like: torch.Tensor, given: Any = None) -> int | torch.Tensor:
+        if given is None:
+            # Drawn on the device, so that each replay of a CUDA graph draws anew.
+            return torch.randint(2**62, (1,), device=like.device)
+        if isinstance(given, torch.Tensor):
+            return given
+        if torch.compiler.is_compiling():
+            return torch.full((1,), given, dtype=torch.int64, device=like.device)
+        return checked_key(given)
+
+    def check_mask_later(self, census: torch.Tensor) -> None:
+        if census.is_cuda:
+            clear = (census[3] == 0) & ((census[1] > 0) ^ (census[2] > 0))
+            torch._assert_async(clear, "a float attention_mask is ambiguous here; pass a bool or integer one")
+
+
+BRIDGE = TorchBridge()

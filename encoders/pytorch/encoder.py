@@ -1,0 +1,238 @@
+"""MLPerf's PyTorch `BertEncoder` on the fused kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from bert_parity.encoders import mlperf, stack
+from bert_parity.encoders.mlperf import Blueprint, Slot
+from bert_parity.encoders.operation import checked_dtype
+from bert_parity.encoders.packing import index_mask
+from bert_parity.encoders.pytorch.bridge import BRIDGE
+from bert_parity.encoders.pytorch.memory import dtype_name
+from bert_parity.encoders.pytorch.replay import Replay
+from bert_parity.encoders.stack import Batch, Convention, Outputs, Request
+
+_FILLER_MULTIPLE = 16
+_HIDDEN = -10000.0
+
+
+class FusedProjections(nn.Module):
+    """Holds `Wqkv` and `Bqkv`. They are parameters, and assigning a plain tensor replaces their data."""
+
+    Wqkv: nn.Parameter
+    Bqkv: nn.Parameter
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        current = self.__dict__.get("_parameters", {}).get(name)
+        if current is None or isinstance(value, nn.Parameter) or not isinstance(value, torch.Tensor):
+            super().__setattr__(name, value)
+        elif value.shape != current.shape:
+            raise ValueError(f"{name} has shape {list(current.shape)}, not {list(value.shape)}")
+        elif current.is_meta:
+            super().__setattr__(name, nn.Parameter(value.detach(), current.requires_grad))
+        else:
+            current.grad, current.data = None, value.detach()
+
+    # Upstream's names for the three parts, as views.
+    Wq = property(lambda self: self.Wqkv.chunk(3)[0])
+    Wk = property(lambda self: self.Wqkv.chunk(3)[1])
+    Wv = property(lambda self: self.Wqkv.chunk(3)[2])
+    Bq = property(lambda self: self.Bqkv.chunk(3)[0])
+    Bk = property(lambda self: self.Bqkv.chunk(3)[1])
+    Bv = property(lambda self: self.Bqkv.chunk(3)[2])
+
+
+def _holder(slot: Slot, eps: float) -> nn.Module:
+    """Stock classes where upstream has them, since initialisers and optimiser groups go by type."""
+    if slot.weight != "weight":
+        return FusedProjections() if slot.role == "qkv" else nn.Module()
+    if len(slot.shape) == 1:
+        return nn.LayerNorm(slot.width, eps, device="meta")
+    return nn.Linear(slot.shape[1], slot.shape[0], device="meta")
+
+
+def layer_weights(layer: nn.Module, slots: Sequence[Slot]) -> list[torch.Tensor]:
+    """The layer's current tensors. Sharding and `functional_call` swap them, so nothing is cached."""
+    tensors = []
+    for slot in slots:
+        owner: Any = layer
+        for name in slot.path:
+            owner = owner._modules[name]
+        if slot.weight == "weight" and not isinstance(owner, (nn.Linear, nn.LayerNorm)):
+            raise TypeError(
+                f"{'.'.join(slot.path)} is a {type(owner).__name__}, whose forward the fused layer would skip. "
+                "Merge adapters into the weights, and wrap whole layers only"
+            )
+        tensors += [getattr(owner, slot.weight), getattr(owner, slot.bias)]
+    return mlperf.join_projections(tensors, torch.cat)
+
+
+class BertLayer(nn.Module):
+    """One layer, which is one autograd node. This is the class for FSDP to wrap."""
+
+    def __init__(self, config: Any, index: int = 0) -> None:
+        super().__init__()
+        self._blueprint = config if isinstance(config, Blueprint) else mlperf.pytorch_blueprint(config)
+        self.spec = self._blueprint.layer_spec(index)
+        for slot in self._blueprint.slots:
+            owner: nn.Module = self
+            for depth, name in enumerate(slot.path, start=1):
+                if not hasattr(owner, name):
+                    owner.add_module(
+                        name, _holder(slot, self.spec.eps) if depth == len(slot.path) else nn.Module()
+                    )
+                owner = getattr(owner, name)
+            owner.register_parameter(slot.weight, nn.Parameter(torch.empty(slot.shape)))
+            owner.register_parameter(slot.bias, nn.Parameter(torch.empty(slot.width)))
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        for slot in self._blueprint.slots:
+            weight, bias = map(self.get_parameter, slot.names)
+            nn.init.zeros_(bias)
+            if len(slot.shape) == 1:
+                nn.init.ones_(weight)
+            else:
+                nn.init.normal_(weight, std=self._blueprint.config.initializer_range)
+
+    def forward(
+        self, hidden_states: torch.Tensor, attention_mask: torch.Tensor | Batch | None = None
+    ) -> torch.Tensor:
+        """Alone, a layer takes and returns [B, S, H]. An encoder passes it packed rows and their `Batch`."""
+        if isinstance(attention_mask, Batch):
+            return self._run(hidden_states, attention_mask)
+        request = Request(self._blueprint.convention, "last", BRIDGE.compute_dtype(hidden_states))
+        key = _key([self], hidden_states, None)
+        return _encode(self._blueprint, [self._run], hidden_states, attention_mask, request, key)[0]
+
+    def _run(self, x: torch.Tensor, batch: Batch) -> torch.Tensor:
+        weights = layer_weights(self, self._blueprint.slots)
+        return stack.apply_layer(BRIDGE, self.spec, weights, self.training, x, batch)
+
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any
+    ) -> None:
+        mlperf.adopt_names(state_dict, prefix, self._blueprint.slots, torch.cat, lambda qkv: qkv.chunk(3))
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+    def extra_repr(self) -> str:
+        return f"heads={self.spec.heads}, activation={self.spec.activation}"
+
+
+def _key(layers: Sequence[Any], like: torch.Tensor, given: Any) -> Any:
+    for layer in layers:
+        if layer.training and (layer.spec.hidden_dropout or layer.spec.attention_dropout):
+            return BRIDGE.dropout_key(like, given)
+    return None
+
+
+def _encode(
+    blueprint: Blueprint,
+    layers: Sequence[Callable[..., torch.Tensor]],
+    hidden: torch.Tensor,
+    mask: torch.Tensor | None,
+    request: Request,
+    key: Any,
+) -> list[torch.Tensor]:
+    flags = blueprint.flags
+    if request.convention != "keep" or "unpad_fmha" in flags or mask is None:
+        return stack.encode(BRIDGE, layers, hidden, mask, request, key)
+    # Upstream's older paths compute padded rows too: all under `pad`, and otherwise up to a multiple of 16.
+    packing = index_mask(BRIDGE, mask, hidden, either=False)
+    keep = packing.to_padded >= 0
+    computed = None
+    if "pad" not in flags:
+        positions = torch.arange(keep.shape[1], device=keep.device)
+        ends = (keep * (positions + 1)).amax(1, keepdim=True)
+        computed = positions // _FILLER_MULTIPLE * _FILLER_MULTIPLE < ends
+    x, batch = stack.arrange(BRIDGE, hidden, computed, request, key)
+    return stack.run_layers(BRIDGE, layers, x, batch._replace(score_mask=~keep * _HIDDEN), request.outputs)
+
+
+class BertEncoder(nn.Module):
+    """A stack of fused post-norm BERT layers, with MLPerf's signature and parameter names.
+
+    `config` is a `BertConfig`, with or without MLPerf's flags, or Hugging Face's. The kernels compute in
+    `compute_dtype` if that is set, else in autocast's dtype, else in the input's. Outputs have the input's
+    dtype and gradients their parameter's.
+    """
+
+    def __init__(self, config: Any, *, compute_dtype: torch.dtype | str | None = None) -> None:
+        super().__init__()
+        self.config = config
+        self.compute_dtype = compute_dtype
+        self._blueprint = mlperf.pytorch_blueprint(config)
+        count = self._blueprint.config.num_hidden_layers
+        self.layer = nn.ModuleList(BertLayer(self._blueprint, index) for index in range(count))
+
+    def forward(
+        self,
+        hidden_states: torch.Tensor,
+        attention_mask: torch.Tensor | None = None,
+        output_all_encoded_layers: bool = True,
+        checkpoint_activations: bool = False,
+        *,
+        dropout_key: int | torch.Tensor | None = None,
+    ) -> list[torch.Tensor]:
+        """Every layer's output for a [B, S, H] batch, or a list of just the last.
+
+        With no flags, padded rows come out as zeros. `dropout_key` fixes the dropout of a training call.
+        """
+        flags = self._blueprint.flags
+        outputs: Outputs = "last"
+        if output_all_encoded_layers and not checkpoint_activations:
+            outputs = "all packed" if "unpad" in flags else "all"
+        convention = self._blueprint.convention
+        results = self._call(
+            hidden_states, attention_mask, convention, outputs, checkpoint_activations, dropout_key
+        )
+        if outputs != "all packed":
+            return results
+        time_major = "pad" in flags and not flags & {"enable_stream", "unpad_fmha", "pad_fmha"}
+        return [(result.transpose(0, 1) if time_major else result).flatten(0, -2) for result in results]
+
+    def forward_packed(
+        self,
+        tokens: torch.Tensor,
+        offsets: torch.Tensor,
+        output_all_encoded_layers: bool = False,
+        checkpoint_activations: bool = False,
+        *,
+        dropout_key: int | torch.Tensor | None = None,
+    ) -> list[torch.Tensor]:
+        """`forward` for [T, H] packed rows and their [B + 1] cumulative lengths. It never waits for the device.
+
+        Rows after `offsets[-1]` are spare: they must be finite, and give zeros.
+        """
+        if offsets is None:
+            raise ValueError("packed tokens need their offsets")
+        outputs: Outputs = "all" if output_all_encoded_layers else "last"
+        return self._call(tokens, offsets, "offsets", outputs, checkpoint_activations, dropout_key)
+
+    def capture(self, hidden_states: torch.Tensor, attention_mask: torch.Tensor | None = None) -> Replay:
+        """Record inference on batches of this shape as a CUDA graph, and return the callable that replays it."""
+        return Replay(self, hidden_states, attention_mask)
+
+    def _call(
+        self,
+        hidden: torch.Tensor,
+        mask: torch.Tensor | None,
+        convention: Convention,
+        outputs: Outputs,
+        recompute: bool,
+        dropout_key: Any,
+    ) -> list[torch.Tensor]:
+        layers = list(self.layer)
+        request = Request(convention, outputs, compute_dtype(self.compute_dtype, hidden), bool(recompute))
+        return _encode(self._blueprint, layers, hidden, mask, request, _key(layers, hidden, dropout_key))
+
+
+def compute_dtype(chosen: torch.dtype | str | None, hidden: torch.Tensor) -> str:
+    if chosen is None:
+        return BRIDGE.compute_dtype(hidden)
+    return checked_dtype(chosen if isinstance(chosen, str) else dtype_name(chosen))

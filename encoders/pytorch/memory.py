@@ -1,0 +1,66 @@
+"""Lending PyTorch's tensors, allocator and stream to the kernels."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from bert_parity.kernels.buffer import NUMPY_DTYPES, Buffer
+from bert_parity.kernels.context import Context
+
+DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in NUMPY_DTYPES}
+
+# Masks and offsets hold small numbers, which have the same bits signed and unsigned.
+_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+_NAMES |= {torch.uint16: "int16", torch.uint32: "int32", torch.uint64: "int64"}
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    if dtype not in _NAMES:
+        raise TypeError(f"the fused kernels do not take {dtype}")
+    return _NAMES[dtype]
+
+
+def buffer_of(tensor: torch.Tensor) -> Buffer:
+    if tensor.is_cuda:
+        device = tensor.get_device()
+    elif tensor.is_cpu:
+        device = None
+    else:
+        raise ValueError(f"the fused kernels run on CPU and CUDA tensors, not on {tensor.device}")
+    pointer = tensor.data_ptr()
+    if not pointer and tensor.numel():
+        raise ValueError(f"a {type(tensor).__name__} has no memory of its own here: it is sharded or freed")
+    strides = None if tensor.is_contiguous() else tensor.stride()
+    return Buffer(pointer, tuple(tensor.shape), dtype_name(tensor.dtype), tensor, device, strides)
+
+
+def buffers_of(tensors: Iterable[torch.Tensor | None]) -> list[Any]:
+    return [None if tensor is None else buffer_of(tensor) for tensor in tensors]
+
+
+def tensor_of(buffer: Buffer) -> torch.Tensor:
+    """The tensor behind a buffer that an operation allocated."""
+    tensor = buffer.owner
+    # In place, because autograd forbids writing to a view that a custom function returned.
+    return tensor if tensor.shape == buffer.shape else tensor.resize_(buffer.shape)
+
+
+@functools.cache
+def _allocator(device: int | None) -> Any:
+    place = torch.device("cpu") if device is None else torch.device("cuda", device)
+
+    def allocate(shape: tuple[int, ...], dtype: str) -> Buffer:
+        tensor = torch.empty(shape, dtype=DTYPES[dtype], device=place)
+        return Buffer(tensor.data_ptr(), shape, dtype, tensor, device)
+
+    return allocate
+
+
+def context_on(device: int | None) -> Context:
+    # The public `current_stream` builds a Python object, which takes as long as a kernel launch.
+    stream = 0 if device is None else torch._C._cuda_getCurrentRawStream(device)
+    return Context(_allocator(device), device, stream)
