@@ -60,9 +60,9 @@ class Operation:
 
     kinds: ClassVar[dict[str, type[Operation]]] = {}
 
-    results: ClassVar[int] = 1
+    results: int = 1
     """How many outputs the caller gets. The rest are saved for backward."""
-    differentiable: ClassVar[int] = 1
+    differentiable: int = 1
     """How many of the results, counted from the first, take a gradient."""
     saves_results: ClassVar[bool] = False
     """Backward is given the results too, in front of the other outputs."""
@@ -85,6 +85,13 @@ class Operation:
     def layouts(self, inputs: Sequence[Any], save: bool) -> Sequence[Layout]:
         """What `forward` would return for inputs of these layouts."""
         raise NotImplementedError
+
+    def backward_from_inputs(
+        self, call: Call, inputs: Buffers, d_results: Buffers, wanted: Wanted
+    ) -> Buffers:
+        """`backward` where nothing could be saved."""
+        outputs = self.forward(call._replace(save=True, repeated=True), inputs)
+        return self.backward(call, inputs, self.outputs_to_save(outputs), d_results, wanted)
 
     def inputs_to_save(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         if self.saves_inputs is None:
@@ -121,15 +128,23 @@ class Bridge:
         """Have the graph being built fail on an unclear float mask, if the framework can."""
 
 
+def wanted_gradients(gradients: Buffers, wanted: Wanted) -> list[Buffer | None]:
+    """What `backward` returned, with None for all that is not wanted."""
+    for gradient, dtype in zip(gradients, wanted, strict=True):
+        if dtype and gradient is None:
+            raise ValueError("a mask requires a gradient, which the fused kernels do not compute; detach it")
+    return [gradient if dtype else None for gradient, dtype in zip(gradients, wanted, strict=True)]
+
+
 def checked_key(key: Any) -> int:
     if isinstance(key, bool) or not isinstance(key, int | np.integer) or not 0 <= key < 2**63:
         raise ValueError(f"dropout_key is {key!r}; give an integer from 0 to 2**63 - 1")
     return int(key)
 
 
-def checked_dtype(name: str) -> str:
+def checked_dtype(name: str, argument: str = "compute_dtype") -> str:
     if name not in FLOAT_DTYPES:
-        raise ValueError(f"compute_dtype is {name}; choose one of {', '.join(FLOAT_DTYPES)}")
+        raise ValueError(f"{argument} is {name}; choose one of {', '.join(FLOAT_DTYPES)}")
     return name
 
 

@@ -202,14 +202,19 @@ class Cast(Operation):
         return [Layout(inputs[0].shape, self.dtype)]
 
 
-def plan(call: Call, x: Buffer, offsets: Buffer | None) -> Sequences:
-    """The sequences in the rows of `x`. Without offsets it is [B, S, H], and every token is real."""
+def plan(call: Call, tokens: tuple[int, ...], offsets: Buffer | None) -> Sequences:
+    """The sequences in a tensor with these token dimensions. Without offsets they are [B, S], all real."""
     if offsets is not None:
         require_device(call.ctx, "the offsets tensor", offsets)
-        return ops.plan_sequences(call.ctx, offsets, math.prod(x.shape[:-1]))
-    if len(x.shape) != 3:
-        raise ValueError(f"the input has shape {list(x.shape)}, expected [batch, length, features]")
-    return ops.uniform_sequences(call.ctx, x.shape[0], x.shape[1])
+        return ops.plan_sequences(call.ctx, offsets, math.prod(tokens))
+    if len(tokens) != 2:
+        raise ValueError(f"the input's leading dimensions are {list(tokens)}, expected [batch, length]")
+    return ops.uniform_sequences(call.ctx, *tokens)
+
+
+def table_layout(tokens: tuple[Any, ...], offsets: Layout | None) -> Layout:
+    count = tokens[0] if offsets is None else offsets.shape[0] - 1
+    return Layout((Sequences.table_size(count, math.prod(tokens)),), "int32")
 
 
 @dataclass(frozen=True)
@@ -219,12 +224,10 @@ class Plan(Operation):
     differentiable = 0
 
     def forward(self, call: Call, inputs: Buffers) -> Sequence[Buffer]:
-        return (plan(call, *inputs).table,)
+        return (plan(call, inputs[0].shape[:-1], inputs[1]).table,)
 
     def layouts(self, inputs: Sequence[Any], save: bool) -> Sequence[Layout]:
-        x, offsets = inputs
-        count = x.shape[0] if offsets is None else offsets.shape[0] - 1
-        return [Layout((Sequences.table_size(count, math.prod(x.shape[:-1])),), "int32")]
+        return [table_layout(inputs[0].shape[:-1], inputs[1])]
 
 
 def planned(table: Buffer, rows: int) -> Sequences:

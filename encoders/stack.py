@@ -124,6 +124,14 @@ class Request(NamedTuple):
     recompute: bool = False
 
 
+def draw_key(bridge: Bridge, layers: Sequence[Any], like: Tensor, given: Any) -> Any:
+    """The key that all layers of a call share, or None, with the generator untouched, if none drops."""
+    for module in layers:
+        if module.training and (module.spec.hidden_dropout or module.spec.attention_dropout):
+            return bridge.dropout_key(like, given)
+    return None
+
+
 def apply_layer(
     bridge: Bridge, spec: LayerSpec, weights: Sequence[Tensor], training: bool, x: Tensor, batch: Batch
 ) -> Tensor:

@@ -107,7 +107,7 @@ class BertLayer(nn.Module):
         if isinstance(attention_mask, Batch):
             return self._run(hidden_states, attention_mask)
         request = Request(self._blueprint.convention, "last", BRIDGE.compute_dtype(hidden_states))
-        key = _key([self], hidden_states, None)
+        key = stack.draw_key(BRIDGE, [self], hidden_states, None)
         return _encode(self._blueprint, [self._run], hidden_states, attention_mask, request, key)[0]
 
     def _run(self, x: torch.Tensor, batch: Batch) -> torch.Tensor:
@@ -122,13 +122,6 @@ class BertLayer(nn.Module):
 
     def extra_repr(self) -> str:
         return f"heads={self.spec.heads}, activation={self.spec.activation}"
-
-
-def _key(layers: Sequence[Any], like: torch.Tensor, given: Any) -> Any:
-    for layer in layers:
-        if layer.training and (layer.spec.hidden_dropout or layer.spec.attention_dropout):
-            return BRIDGE.dropout_key(like, given)
-    return None
 
 
 def _encode(
@@ -229,7 +222,14 @@ class BertEncoder(nn.Module):
     ) -> list[torch.Tensor]:
         layers = list(self.layer)
         request = Request(convention, outputs, compute_dtype(self.compute_dtype, hidden), bool(recompute))
-        return _encode(self._blueprint, layers, hidden, mask, request, _key(layers, hidden, dropout_key))
+        return _encode(
+            self._blueprint,
+            layers,
+            hidden,
+            mask,
+            request,
+            stack.draw_key(BRIDGE, layers, hidden, dropout_key),
+        )
 
 
 def compute_dtype(chosen: torch.dtype | str | None, hidden: torch.Tensor) -> str:

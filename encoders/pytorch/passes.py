@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from bert_parity.encoders.operation import Call, Operation, Wanted
+from bert_parity.encoders.operation import Call, Operation, Wanted, wanted_gradients
 from bert_parity.encoders.pytorch.memory import buffer_of, buffers_of, context_on, tensor_of
 
 Tensors = Sequence[torch.Tensor | None]
@@ -28,6 +28,4 @@ def run_backward(
     d_buffers = buffers_of(d_results)
     call = _call(d_buffers[0].device, key)
     gradients = operation.backward(call, buffers_of(inputs), buffers_of(saved), d_buffers, wanted)
-    return [
-        tensor_of(found) if dtype and found else None for found, dtype in zip(gradients, wanted, strict=True)
-    ]
+    return [gradient and tensor_of(gradient) for gradient in wanted_gradients(gradients, wanted)]

@@ -1,0 +1,10 @@
+"""The fused BERT encoder for Paddle, in dynamic and static graphs."""
+
+# Paddle 2.6 carries half a zlib of its own. If it loads the system's first, the two get mixed, and importing
+# SciPy or CuPy then crashes.
+import zlib  # noqa: F401
+
+from bert_parity.encoders.paddle.encoder import BertEncoder, BertLayer, NewBertEncoder
+from bert_parity.fixtures.config import BertConfig
+
+__all__ = ["BertConfig", "BertEncoder", "BertLayer", "NewBertEncoder"]

@@ -1,0 +1,95 @@
+"""The layers that hold an encoder's parameters, under MLPerf's names."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle import nn
+
+from bert_parity.encoders import mlperf
+from bert_parity.encoders.mlperf import Blueprint, Slot
+from bert_parity.encoders.paddle import health, static
+from bert_parity.encoders.paddle.bridge import draw_seed
+from bert_parity.encoders.paddle.memory import dtype_name, set_parameter
+from bert_parity.kernels.buffer import NUMPY_DTYPES
+
+_OTHER_NAME = {"layer_norm": "fused_dropout_add_ln", "fused_dropout_add_ln": "layer_norm"}
+
+
+class HostNormal(nn.initializer.Initializer):
+    """Normal numbers drawn by NumPy, since Paddle's own initialisers are kernels that may not run."""
+
+    def __init__(self, mean: float, deviation: float) -> None:
+        super().__init__()
+        self.mean, self.deviation = mean, deviation
+
+    def _draw(self, shape: Sequence[int], dtype: str) -> np.ndarray:
+        values = np.full(shape, self.mean, np.float32)
+        if self.deviation:
+            values += np.random.default_rng(draw_seed()).standard_normal(shape, np.float32) * self.deviation
+        return values.astype(NUMPY_DTYPES[dtype], copy=False)
+
+    def forward(self, variable: Any, block: Any = None) -> Any:
+        shape, dtype = tuple(variable.shape), dtype_name(variable.dtype)
+        if paddle.in_dynamic_mode():
+            return set_parameter(variable, self._draw(shape, dtype))
+        if paddle.framework.use_pir_api():
+            stock = nn.initializer.Normal(self.mean, self.deviation)
+            return (stock if self.deviation else nn.initializer.Constant(self.mean))(variable, block)
+        return static.append_filler(self._check_block(block), variable, lambda: self._draw(shape, dtype))
+
+
+class Holder(nn.Layer):
+    """A node of the parameter tree. A norm inside it answers to both of upstream's names."""
+
+    def __getattr__(self, name: str) -> Any:
+        children = self.__dict__.get("_sub_layers", {})
+        if name not in children and _OTHER_NAME.get(name) in children:
+            name = _OTHER_NAME[name]
+        return super().__getattr__(name)
+
+
+class LayerNorm(Holder):
+    """Paddle derives parameter names from this class's, and weight decay skips those with "norm" in them."""
+
+
+def build_parameters(layer: Any, blueprint: Blueprint, dtype: str) -> None:
+    for slot in blueprint.slots:
+        is_norm = len(slot.shape) == 1
+        owner = layer
+        for depth, name in enumerate(slot.path, start=1):
+            if name not in owner._sub_layers:
+                is_leaf = depth == len(slot.path)
+                owner.add_sublayer(name, LayerNorm("layer_norm") if is_norm and is_leaf else Holder(name))
+            owner = owner._sub_layers[name]
+        start = HostNormal(1.0, 0.0) if is_norm else HostNormal(0.0, blueprint.config.initializer_range)
+        weight = owner.create_parameter(list(slot.shape), dtype=dtype, default_initializer=start)
+        bias = owner.create_parameter([slot.width], None, dtype, True, HostNormal(0.0, 0.0))
+        owner.add_parameter(slot.weight, weight)
+        owner.add_parameter(slot.bias, bias)
+
+
+def layer_weights(layer: Any, slots: Sequence[Slot]) -> list[Any]:
+    dynamic, tensors = paddle.in_dynamic_mode(), []
+    for slot in slots:
+        owner = layer
+        for name in slot.path:
+            owner = owner._sub_layers[name]
+        if dynamic:
+            tensors += [owner._parameters[slot.weight], owner._parameters[slot.bias]]
+        else:  # under `to_static`, this is what turns a parameter into a variable of the program
+            tensors += [getattr(owner, slot.weight), getattr(owner, slot.bias)]
+    return mlperf.join_projections(tensors, _join)
+
+
+def _join(parts: list[Any]) -> Any:
+    """Separate projections are [in, out]."""
+    if problem := health.kernel_problem():
+        raise RuntimeError(
+            f"{problem}, or set unpad and unpad_fmha: separate Q, K and V need Paddle to join them"
+        )
+    joined = paddle.concat(parts, axis=-1)
+    return joined if len(joined.shape) == 1 else joined.transpose([1, 0])
