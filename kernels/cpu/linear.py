@@ -1,0 +1,54 @@
+"""Matrix products and their epilogues."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from bert_parity.kernels.buffer import Buffer
+from bert_parity.kernels.cpu import activation
+from bert_parity.kernels.cpu.numeric import drop_rows, load, rounded
+from bert_parity.kernels.epilogue import Epilogue
+
+
+def _finish(values: np.ndarray, epilogue: Epilogue) -> np.ndarray:
+    if epilogue.activation and epilogue.derivative_at:
+        values = values * activation.slope(epilogue.activation, load(epilogue.derivative_at))
+    elif epilogue.activation:
+        values = activation.activate(epilogue.activation, values)
+    if epilogue.dropout:
+        values = drop_rows(values, epilogue.dropout)
+    if epilogue.residual:
+        values = values + load(epilogue.residual)
+    return values
+
+
+def product(
+    a: Buffer,
+    b: Buffer,
+    transpose_b: bool,
+    bias: Buffer | None,
+    epilogue: Epilogue,
+    *,
+    out: Buffer,
+    preactivation: Buffer | None,
+) -> None:
+    # BLAS sums in an order that depends on the layout, so both weight layouts are given one.
+    right = np.ascontiguousarray(load(b) if transpose_b else load(b).T)
+    values = load(a) @ right.T
+    if bias:
+        values += load(bias)
+    values = rounded(values, out.dtype)
+    if preactivation:
+        preactivation.array()[...] = values
+    out.array()[...] = _finish(values, epilogue)
+
+
+def weight_gradient(d_out: Buffer, x: Buffer, transposed: bool, *, d_weight: Buffer, d_bias: Buffer) -> None:
+    upstream = load(d_out)
+    values = upstream.T @ load(x)
+    d_weight.array()[...] = values.T if transposed else values
+    d_bias.array()[...] = upstream.sum(axis=0, dtype=np.float64)
+
+
+def elementwise(x: Buffer, epilogue: Epilogue, *, out: Buffer) -> None:
+    out.array()[...] = _finish(load(x), epilogue)

@@ -1,0 +1,159 @@
+"""Launches the attention kernels, which all take the struct of device/attention_problem.cuh."""
+
+from __future__ import annotations
+
+import functools
+import struct
+from typing import NamedTuple
+
+from bert_parity.kernels.buffer import NUMPY_DTYPES, Buffer, Heads, split_heads
+from bert_parity.kernels.cuda.arguments import CHUNK, address, element_macros, pack_dropout
+from bert_parity.kernels.cuda.compiler import program
+from bert_parity.kernels.cuda.linear import runs_on_hopper
+from bert_parity.kernels.cuda.runtime import Kernel, Queue
+from bert_parity.kernels.cuda.tensor_map import BOX, BOX_BYTES, MAP_BYTES, heads_map
+from bert_parity.kernels.scores import Scores
+from bert_parity.kernels.sequences import TILE_ROWS, Sequences
+
+_HEADS = struct.Struct("=Q2i")
+_TABLES = struct.Struct("=5Q4q")
+_SIZES = struct.Struct("=5if")
+_EXCHANGE_BYTES = 2 * 1280
+
+
+class _Variant(NamedTuple):
+    hopper: bool
+    dtype: str
+    head_size: int
+    aligned: bool
+    masked: bool
+    dropout: bool
+
+
+class _Occupancy(NamedTuple):
+    groups: int
+    stages: int
+    blocks: int
+
+
+# Each fills a multiprocessor's registers and shared memory.
+_HOPPER = {
+    "attention_forward": _Occupancy(groups=2, stages=5, blocks=2),
+    "attention_query_gradient": _Occupancy(groups=2, stages=4, blocks=2),
+    "attention_key_gradient": _Occupancy(groups=1, stages=3, blocks=3),
+}
+
+
+@functools.cache
+def _kernel(name: str, variant: _Variant) -> Kernel:
+    if variant.hopper:
+        groups, stages, blocks = _HOPPER[name]
+        blocks -= variant.masked  # the mask's addresses need more registers
+        tile_bytes, barrier_bytes = BOX_BYTES, 128
+    else:
+        columns = next(size for size in (32, 64, 128) if size >= variant.head_size)
+        row_bytes = columns * NUMPY_DTYPES[variant.dtype].itemsize
+        groups, stages, blocks = 1, 2 if row_bytes <= 128 else 1, 1
+        tile_bytes, barrier_bytes = BOX * (row_bytes + 16), 0
+    owned = 1 if name == "attention_forward" else 2
+    shared = (groups * owned + 2 * stages) * tile_bytes + barrier_bytes
+    if name == "attention_key_gradient":
+        shared += groups * _EXCHANGE_BYTES
+    source = program(
+        name,
+        HOPPER=variant.hopper,
+        HEAD_SIZE=variant.head_size,
+        MASKED=variant.masked,
+        DROPOUT=variant.dropout,
+        GROUPS=groups,
+        STAGES=stages,
+        BLOCKS=blocks,
+        **element_macros(variant.dtype, variant.aligned),
+    )
+    return Kernel(source, name, 128 * groups, shared)
+
+
+def _pack_heads(heads: Heads) -> bytes:
+    buffer = heads.buffer
+    return _HEADS.pack(buffer.pointer + heads.offset * buffer.itemsize, buffer.shape[1], heads.stride)
+
+
+def _mask_layout(mask: Buffer | None) -> tuple[list[int], tuple[int, ...]]:
+    """The mask's strides, which are 0 where it broadcasts, and its rows and columns."""
+    shape = mask.shape if mask else (1, 1, 1, 1)
+    strides = shape[1] * shape[2] * shape[3], shape[2] * shape[3], shape[3], 1
+    return [stride * (extent > 1) for stride, extent in zip(strides, shape, strict=True)], shape[2:]
+
+
+class _Problem:
+    """One call's arguments, packed once for all its launches."""
+
+    def __init__(
+        self,
+        queue: Queue,
+        inputs: tuple[Heads, ...],
+        results: tuple[Heads, ...],
+        scores: Scores,
+        statistics: Buffer,
+    ):
+        self.queue, self.scores, self.statistics = queue, scores, statistics
+        self.heads, size, dtype = inputs[0].count, inputs[0].size, inputs[0].buffer.dtype
+        aligned = not any(
+            (size | heads.offset | heads.stride | heads.buffer.shape[1]) % CHUNK for heads in inputs + results
+        )
+        hopper = size == BOX and runs_on_hopper(queue, dtype, aligned)
+        self.variant = _Variant(hopper, dtype, size, aligned, bool(scores.mask), bool(scores.dropout))
+        self.tensors = b""
+        if hopper:
+            self.tensors = b"".join([heads_map(queue, heads) for heads in inputs]).ljust(4 * MAP_BYTES, b"\0")
+        for group in (inputs, results):
+            self.tensors += b"".join(map(_pack_heads, group)).ljust(4 * _HEADS.size, b"\0")
+
+    def launch(self, name: str, owned: Sequences, streamed: Sequences, delta: Buffer | None = None) -> None:
+        scores, kernel = self.scores, _kernel(name, self.variant)
+        mask_strides, mask_shape = _mask_layout(scores.mask)
+        tables = self.statistics.pointer, address(delta), owned.table.pointer, streamed.offsets_pointer
+        parameters = (
+            self.tensors
+            + _TABLES.pack(*tables, address(scores.mask), *mask_strides)
+            + pack_dropout(scores.dropout)
+            + _SIZES.pack(*mask_shape, owned.count, self.heads, scores.queries.rows, scores.scale)
+        )
+        blocks_per_tile = TILE_ROWS // (kernel.threads // 128 * BOX)
+        self.queue.launch(kernel, owned.tile_count * self.heads * blocks_per_tile, parameters)
+
+
+def forward(
+    queue: Queue,
+    query: Heads,
+    key: Heads,
+    value: Heads,
+    scores: Scores,
+    *,
+    context: Buffer,
+    statistics: Buffer,
+) -> None:
+    problem = _Problem(queue, (query, key, value), split_heads(context, query.count), scores, statistics)
+    problem.launch("attention_forward", scores.queries, scores.keys)
+
+
+def backward(
+    queue: Queue,
+    d_context: Buffer,
+    context: Buffer,
+    statistics: Buffer,
+    query: Heads,
+    key: Heads,
+    value: Heads,
+    scores: Scores,
+    *,
+    d_query: Heads,
+    d_key: Heads,
+    d_value: Heads,
+) -> None:
+    inputs = query, key, value, *split_heads(d_context, query.count)
+    results = *split_heads(context, query.count), d_query, d_key, d_value
+    problem = _Problem(queue, inputs, results, scores, statistics)
+    delta = queue.empty(statistics.shape[:2], "float32")
+    problem.launch("attention_query_gradient", scores.queries, scores.keys, delta)
+    problem.launch("attention_key_gradient", scores.keys, scores.queries, delta)

@@ -1,0 +1,24 @@
+"""Launches convert.cu."""
+
+from __future__ import annotations
+
+import struct
+
+from bert_parity.kernels.buffer import Buffer
+from bert_parity.kernels.cuda.arguments import DTYPE_CODES, ceil_div
+from bert_parity.kernels.cuda.compiler import program
+from bert_parity.kernels.cuda.runtime import Kernel, Queue
+
+MAX_RANK = 6
+
+_KERNEL = Kernel(program("convert"), "convert", 256)
+_PARAMETERS = struct.Struct(f"=2Qq{2 * MAX_RANK}q3i")
+
+
+def convert(queue: Queue, source: Buffer, *, out: Buffer) -> None:
+    shape, strides = (source.shape, source.strides) if source.strides else ((), ())
+    unused = (0,) * (MAX_RANK - len(shape))
+    axes = *shape[::-1], *unused, *strides[::-1], *unused
+    dtypes = DTYPE_CODES[source.dtype], DTYPE_CODES[out.dtype]
+    parameters = _PARAMETERS.pack(source.pointer, out.pointer, out.size, *axes, len(shape), *dtypes)
+    queue.launch(_KERNEL, ceil_div(out.size, 4 * _KERNEL.threads), parameters)

@@ -1,0 +1,105 @@
+// The attention kernels' engine on Hopper: TMA fills a ring of stages, and wgmma multiplies asynchronously.
+//
+// An engine holds `kOwned` tiles of the block's own rows, and streams two tiles of the other side's rows
+// at each step. attention_portable.cuh has the same interface. There is no producer warp: leaving it out
+// lets two blocks share a multiprocessor, and one's softmax hide behind the other's products.
+#pragma once
+#include "attention_problem.cuh"
+
+static_assert(HEAD_SIZE == kBox && kHalfPrecision && kAligned, "a head's row is one row of a box");
+
+template <int kGroups, int kOwned, int kStages>
+struct Engine {
+  static constexpr int kStagesAt = kGroups * kOwned * kBoxBytes;
+  static constexpr int kBarriersAt = kStagesAt + kStages * 2 * kBoxBytes;
+  static constexpr int kBytes = kBarriersAt + 128;
+
+  const Parameters& p;
+  const Work<kGroups>& work;
+  const Input first_streamed, second_streamed;
+  const int warp = warp_index();
+  Cursor<kStages> cursor;
+
+  static DEVICE u32 base() { return shared_address(shared_memory); }
+  static DEVICE Barrier full() { return {base() + kBarriersAt}; }
+  static DEVICE Barrier empty() { return full()[kStages]; }
+  static DEVICE Barrier owned_full() { return full()[2 * kStages]; }
+  static DEVICE u32 streamed_tile(int stage, int which) { return base() + kStagesAt + (2 * stage + which) * kBoxBytes; }
+
+  DEVICE void fetch(int step) const {
+    const int stage = step % kStages, row = work.other_row + step * kTile, remaining = work.other_rows - step * kTile;
+    full()[stage].expect(2 * kBoxBytes);
+    p.maps[first_streamed].load_head(streamed_tile(stage, 0), full()[stage], work.head, row, remaining);
+    p.maps[second_streamed].load_head(streamed_tile(stage, 1), full()[stage], work.head, row, remaining);
+  }
+
+  // The whole block constructs it, for at least one step. Afterwards a warpgroup with no rows must leave.
+  DEVICE Engine(const Parameters& p, const Work<kGroups>& work, const Input (&owned)[kOwned], Input first, Input second)
+      : p(p), work(work), first_streamed(first), second_streamed(second) {
+    if (warp == 0 && elect_one()) {
+      const int groups = min(kGroups, ceil_div(work.rows, kTile));
+      for (int stage = 0; stage < kStages; ++stage) {
+        full()[stage].init(1);
+        empty()[stage].init(4 * groups);
+      }
+      owned_full().init(1);
+      publish_barriers();
+      owned_full().expect(groups * kOwned * kBoxBytes);
+      for (int group = 0; group < groups; ++group) {
+#pragma unroll
+        for (int which = 0; which < kOwned; ++which)
+          p.maps[owned[which]].load_head(base() + (group * kOwned + which) * kBoxBytes, owned_full(), work.head,
+                                         work.row + group * kTile, work.rows - group * kTile);
+      }
+      for (int step = 0; step < min(kStages, work.steps()); ++step) fetch(step);
+    }
+    __syncthreads();
+  }
+
+  DEVICE bool has_rows() const { return warp / 4 * kTile < work.rows; }
+
+  DEVICE void acquire(int step) {
+    if (step == 0) owned_full().wait(0);
+    else cursor.advance();
+    full()[cursor.stage].wait(cursor.parity);
+  }
+
+  // Gives up the step before `step`, whose products must have finished. With a second warpgroup, the
+  // refill lags by a step so that it seldom waits for it.
+  DEVICE void release_before(int step) const {
+    constexpr int kLag = kGroups > 1 ? 2 : 1;
+    if (step > 0 && lane_index() == 0) empty()[cursor.stage ? cursor.stage - 1 : kStages - 1].arrive();
+    const int stale = step - kLag;
+    if (warp == 0 && stale >= 0 && stale + kStages < work.steps()) {
+      empty()[stale % kStages].wait(stale / kStages % 2);
+      if (elect_one()) fetch(stale + kStages);
+    }
+  }
+
+  // Starts scores = owned tile `owned` times streamed tile `streamed`, transposed.
+  DEVICE void start_scores(Scores& scores, int owned, int streamed) const {
+    const Operand<true> a(base() + (warp / 4 * kOwned + owned) * kBoxBytes), b(streamed_tile(cursor.stage, streamed));
+    wgmma_begin();
+#pragma unroll
+    for (int k = 0; k < 4; ++k) wgmma(scores, a, b, k, k > 0);
+    wgmma_commit();
+  }
+
+  // Starts sums += weights times streamed tile `streamed`.
+  DEVICE void start_sums(HeadSums& sums, Weights& weights, int streamed) const {
+    const Operand<false> b(streamed_tile(cursor.stage, streamed));
+    pin(sums);
+    pin(weights.words);
+    wgmma_begin();
+#pragma unroll
+    for (int k = 0; k < 4; ++k) wgmma(sums, weights.words, b, k);
+    wgmma_commit();
+  }
+
+  // Waits for all but the last `kPending` products started, and hands back their `results`.
+  template <int kPending, class... Results>
+  DEVICE void finish(Results&... results) const {
+    wgmma_wait<kPending>();
+    (pin(results), ...);
+  }
+};

@@ -1,0 +1,93 @@
+// The main loop of every Hopper GEMM: a ring of stages that one thread fills and warpgroups multiply.
+#pragma once
+#include "wgmma.cuh"
+
+// Each of `kGroups` consumer warpgroups owns 64 rows of a tile. The two blocks of a pair (`kPaired`) take
+// tiles one above the other, and each fetches half of the B operand for both.
+template <int kGroups, int kColumns, int kStages, bool kPaired, bool kADepthMajor, bool kBDepthMajor>
+struct GemmPipeline {
+  static constexpr int kRows = kGroups * kBox;
+  static constexpr int kBlocks = kPaired ? 2 : 1;
+  static constexpr int kStageBytes = (kGroups + kColumns / kBox) * kBoxBytes;
+  static constexpr int kBytes = kStages * kStageBytes;
+  static constexpr int kBarriers = 2 * kStages;
+
+  u32 stages;
+  Barrier full, empty;
+  Cursor<kStages> cursor;
+
+  DEVICE GemmPipeline(u32 stages, Barrier barriers) : stages(stages), full(barriers), empty(barriers[kStages]) {}
+
+  static DEVICE int rank() { return blockIdx.x % kBlocks; }
+  DEVICE u32 stage_address() const { return stages + cursor.stage * kStageBytes; }
+
+  // One thread initialises; then the whole block calls sync_blocks.
+  DEVICE void init(int reading_warps) const {
+    for (int stage = 0; stage < kStages; ++stage) {
+      full[stage].init(1);
+      empty[stage].init(reading_warps * kBlocks);
+    }
+    publish_barriers();
+  }
+
+  // Also needed before leaving: a block must outlive its partner's arrivals at its barriers.
+  static DEVICE void sync_blocks() {
+    if constexpr (kPaired) sync_cluster();
+    else __syncthreads();
+  }
+
+  // Fetches steps [first, end) of 64 along the depth, for a tile of `columns` columns.
+  DEVICE void produce(const TensorMap& a, const TensorMap& b, int row, int column, int columns, int first, int end) {
+    for (int depth = first * kBox; depth < end * kBox; depth += kBox, cursor.advance()) {
+      const Barrier done = full[cursor.stage];
+      empty[cursor.stage].wait(cursor.parity ^ 1);
+      done.expect((kGroups + columns / kBox) * kBoxBytes);
+#pragma unroll
+      for (int box = 0; box < kGroups; ++box) {
+        const int at = row + box * kBox;
+        a.load(stage_address() + box * kBoxBytes, done, kADepthMajor ? at : depth, kADepthMajor ? depth : at);
+      }
+#pragma unroll
+      for (int turn = 0; turn < kColumns / kBox / kBlocks; ++turn) {
+        const int box = turn * kBlocks + rank(), at = column + box * kBox;
+        if (box * kBox >= columns) break;
+        const u32 target = stage_address() + (kGroups + box) * kBoxBytes;
+        if constexpr (kPaired) b.load_to_pair(target, done, kBDepthMajor ? at : depth, kBDepthMajor ? depth : at);
+        else b.load(target, done, kBDepthMajor ? at : depth, kBDepthMajor ? depth : at);
+      }
+    }
+  }
+
+  DEVICE void await_stage() const { full[cursor.stage].wait(cursor.parity); }
+
+  // Every reading warp calls this once for each stage.
+  DEVICE void release(int stage) const {
+    if constexpr (kPaired) {
+      if (lane_index() < kBlocks) empty[stage].arrive_at(lane_index());
+    } else {
+      if (lane_index() == 0) empty[stage].arrive();
+    }
+  }
+
+  // sums = the product over `steps` (at least 1) stages. `meanwhile(step)` runs under the multiplication.
+  template <int kCount, class Meanwhile>
+  DEVICE void consume(float (&sums)[kCount], int group, int steps, Meanwhile meanwhile) {
+    int previous = 0;
+    for (int step = 0; step < steps; ++step, cursor.advance()) {
+      const Operand<kADepthMajor> a(stage_address() + group * kBoxBytes);
+      const Operand<kBDepthMajor> b(stage_address() + kGroups * kBoxBytes);
+      await_stage();
+      wgmma_begin();
+#pragma unroll
+      for (int k = 0; k < kBox / 16; ++k) wgmma(sums, a, b, k, step > 0 || k > 0);
+      wgmma_commit();
+      wgmma_wait<1>();
+      if (step > 0) release(previous);
+      previous = cursor.stage;
+      meanwhile(step);
+    }
+    wgmma_wait<0>();
+    pin(sums);
+    release(previous);
+  }
+};

@@ -1,0 +1,203 @@
+// Dropout-add-LayerNorm, forward and backward. A team of ROW_WARPS warps holds one row in registers.
+//
+// Macros: WIDTH; ROW_WARPS; THREADS, which is one team if that has several warps.
+#include "device/dropout.cuh"
+
+constexpr int kTeam = 32 * ROW_WARPS, kTeams = THREADS / kTeam;
+constexpr int kChunks = ceil_div(WIDTH, kTeam * kChunk);
+static_assert(ROW_WARPS == 1 || kTeams == 1, "a team of several warps synchronises as a block");
+
+DEVICE int column_of(int chunk) { return (chunk * kTeam + threadIdx.x % kTeam) * kChunk; }
+DEVICE int remaining_at(int chunk) { return (chunk + 1) * kTeam * kChunk <= WIDTH ? kChunk : WIDTH - column_of(chunk); }
+
+DEVICE Chunk load_own(const Element* matrix, i64 row, int chunk) {
+  return load_chunk(matrix + row * WIDTH + column_of(chunk), remaining_at(chunk));
+}
+
+DEVICE void store_own(Element* matrix, i64 row, int chunk, const Chunk& values) {
+  store_chunk(matrix + row * WIDTH + column_of(chunk), remaining_at(chunk), values);
+}
+
+DEVICE void clear_row(Element* matrix, i64 row) {
+#pragma unroll
+  for (int chunk = 0; chunk < kChunks; ++chunk)
+    if (matrix) store_own(matrix, row, chunk, Chunk{});
+}
+
+DEVICE float row_mean(float sum) {
+  sum = sum_lanes(sum);
+  if constexpr (ROW_WARPS > 1) {
+    __shared__ float shares[ROW_WARPS];
+    __syncthreads();
+    if (lane_index() == 0) shares[threadIdx.x / 32] = sum;
+    __syncthreads();
+    sum = 0.f;
+#pragma unroll
+    for (int warp = 0; warp < ROW_WARPS; ++warp) sum += shares[warp];
+  }
+  return sum / WIDTH;  // a true division, so that a constant row's mean is exact
+}
+
+struct ForwardParameters {
+  const Element *x, *residual, *gain, *bias;
+  const int* real_rows;  // null: all
+  Element *out, *summed;
+  float2* statistics;
+  Dropout dropout;
+  int rows;
+  float eps;
+};
+
+extern "C" __global__ void __launch_bounds__(THREADS) norm_forward(const __grid_constant__ ForwardParameters p) {
+  const int row = blockIdx.x * kTeams + threadIdx.x / kTeam;
+  if (row >= p.rows) return;
+  Chunk x[kChunks], residual[kChunks] = {};
+#pragma unroll
+  for (int chunk = 0; chunk < kChunks; ++chunk) {
+    x[chunk] = load_own(p.x, row, chunk);
+    if (p.residual) residual[chunk] = load_own(p.residual, row, chunk);
+  }
+  if (p.real_rows && row >= *p.real_rows) {
+    clear_row(p.out, row);
+    clear_row(p.summed, row);
+    if (threadIdx.x % kTeam == 0) p.statistics[row] = {};
+    return;
+  }
+
+  if (p.summed) {
+    const u64 key = p.dropout.load_key();
+    const int2 place = p.dropout.locate(row);
+#pragma unroll
+    for (int chunk = 0; chunk < kChunks; ++chunk) {
+      Floats values = widen(x[chunk]);
+      const Floats skip = widen(residual[chunk]);
+      if (p.dropout.threshold) drop_chunk(values, p.dropout, key, place, column_of(chunk));
+#pragma unroll
+      for (int i = 0; i < kChunk; ++i) values[i] += skip[i];
+      store_own(p.summed, row, chunk, x[chunk] = narrow(values));
+    }
+  }
+
+  // Two passes, because the mean of squares loses a small spread around a large mean.
+  Floats values[kChunks];
+  float sum = 0.f, squares = 0.f;
+#pragma unroll
+  for (int chunk = 0; chunk < kChunks; ++chunk) {
+    values[chunk] = widen(x[chunk]);
+#pragma unroll
+    for (int i = 0; i < kChunk; ++i) sum += values[chunk][i];
+  }
+  const float mean = row_mean(sum);
+#pragma unroll
+  for (int chunk = 0; chunk < kChunks; ++chunk) {
+#pragma unroll
+    for (int i = 0; i < kChunk; ++i) {
+      values[chunk][i] -= mean;
+      if (i < remaining_at(chunk)) squares = fmaf(values[chunk][i], values[chunk][i], squares);
+    }
+  }
+  const float inverse = 1.f / sqrtf(row_mean(squares) + p.eps);
+  if (threadIdx.x % kTeam == 0) p.statistics[row] = {mean, inverse};
+#pragma unroll
+  for (int chunk = 0; chunk < kChunks; ++chunk) {
+    const Floats gain = widen(load_own(p.gain, 0, chunk)), bias = widen(load_own(p.bias, 0, chunk));
+#pragma unroll
+    for (int i = 0; i < kChunk; ++i) values[chunk][i] = fmaf(values[chunk][i] * inverse, gain[i], bias[i]);
+    store_own(p.out, row, chunk, narrow(values[chunk]));
+  }
+}
+
+struct BackwardParameters {
+  const Element *d_out, *summed, *gain;
+  const float2* statistics;
+  const int* real_rows;
+  Element *d_summed, *d_x;
+  float *gain_partials, *bias_partials;  // [blocks, stride]
+  Dropout dropout;
+  int rows, stride;
+};
+
+struct BackwardRow {
+  Chunk d_out[kChunks], summed[kChunks];
+  float2 statistics;
+  int2 place;
+
+  DEVICE void load(const BackwardParameters& p, int row) {
+#pragma unroll
+    for (int chunk = 0; chunk < kChunks; ++chunk) {
+      d_out[chunk] = load_own(p.d_out, row, chunk);
+      summed[chunk] = load_own(p.summed, row, chunk);
+    }
+    statistics = p.statistics[row];
+    place = p.dropout.locate(row);
+  }
+};
+
+// Adds the teams' sums, in order, and writes this block's row of `partials`.
+DEVICE void store_partials(float* partials, const Floats (&sums)[kChunks]) {
+  __shared__ float shares[kTeams][kTeam * kChunk];
+#pragma unroll
+  for (int chunk = 0; chunk < kChunks; ++chunk) {
+    __syncthreads();
+#pragma unroll
+    for (int i = 0; i < kChunk; ++i) shares[threadIdx.x / kTeam][column_of(0) + i] = sums[chunk][i];
+    __syncthreads();
+    for (int own = threadIdx.x; own < min(kTeam * kChunk, WIDTH - chunk * kTeam * kChunk); own += THREADS) {
+      float sum = 0.f;
+#pragma unroll
+      for (int team = 0; team < kTeams; ++team) sum += shares[team][own];
+      partials[chunk * kTeam * kChunk + own] = sum;
+    }
+  }
+}
+
+// Persistent: each team strides over the rows, and fetches the next while it works on one.
+extern "C" __global__ void __launch_bounds__(THREADS, 1) norm_backward(const __grid_constant__ BackwardParameters p) {
+  const int real_rows = p.real_rows ? *p.real_rows : p.rows;
+  const i64 stride = gridDim.x * kTeams;
+  const u64 key = p.dropout.load_key();
+  Floats d_gain[kChunks] = {}, d_bias[kChunks] = {};
+
+  i64 row = blockIdx.x * kTeams + threadIdx.x / kTeam;
+  BackwardRow next;
+  if (row < real_rows) next.load(p, row);
+  for (; row < real_rows; row += stride) {
+    Floats normalized[kChunks], scaled[kChunks];
+    const float mean = next.statistics.x, inverse = next.statistics.y;
+    const int2 place = next.place;
+    float sum = 0.f, along = 0.f;
+#pragma unroll
+    for (int chunk = 0; chunk < kChunks; ++chunk) {
+      const Floats d_out = widen(next.d_out[chunk]), summed = widen(next.summed[chunk]);
+      const Floats gain = widen(load_own(p.gain, 0, chunk));
+#pragma unroll
+      for (int i = 0; i < kChunk; ++i) {
+        normalized[chunk][i] = (summed[i] - mean) * inverse;
+        scaled[chunk][i] = d_out[i] * gain[i];
+        d_gain[chunk][i] = fmaf(d_out[i], normalized[chunk][i], d_gain[chunk][i]);
+        d_bias[chunk][i] += d_out[i];
+        sum += scaled[chunk][i];
+        along = fmaf(scaled[chunk][i], normalized[chunk][i], along);
+      }
+    }
+    if (row + stride < real_rows) next.load(p, row + stride);
+    sum = row_mean(sum);
+    along = row_mean(along);
+#pragma unroll
+    for (int chunk = 0; chunk < kChunks; ++chunk) {
+      Floats values;
+#pragma unroll
+      for (int i = 0; i < kChunk; ++i) values[i] = fmaf(-along, normalized[chunk][i], scaled[chunk][i] - sum) * inverse;
+      store_own(p.d_summed, row, chunk, narrow(values));
+      if (!p.d_x) continue;
+      drop_chunk(values, p.dropout, key, place, column_of(chunk));
+      store_own(p.d_x, row, chunk, narrow(values));
+    }
+  }
+  for (; row < p.rows; row += stride) {
+    clear_row(p.d_summed, row);
+    clear_row(p.d_x, row);
+  }
+  store_partials(p.gain_partials + i64(blockIdx.x) * p.stride, d_gain);
+  store_partials(p.bias_partials + i64(blockIdx.x) * p.stride, d_bias);
+}

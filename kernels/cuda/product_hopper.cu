@@ -1,0 +1,199 @@
+// out = epilogue(A B + bias) on Hopper. A is [rows, depth]; B is [columns, depth] under B_DEPTH_MAJOR.
+//
+// Blocks are persistent, and their warps have three roles. The producer fetches operands. Consumers
+// multiply, then only round each tile into a staging area. Finishers take it from there and run the
+// epilogue under the next tile's multiplication, so GELU, dropout and the residual cost no tensor-core time.
+#include "device/epilogue.cuh"
+#include "device/gemm_pipeline.cuh"
+
+struct Parameters {
+  TensorMap a, b;
+  Epilogue epilogue;
+  const Element* bias;
+  int depth;
+  int whole_tiles;  // later tiles are cut in two, which evens out the last wave
+  int items;        // whole tiles and halves
+};
+
+template <int kGroups, int kColumns, int kStages, bool kPaired>
+struct Product {
+  using Pipeline = GemmPipeline<kGroups, kColumns, kStages, kPaired, true, B_DEPTH_MAJOR>;
+  static constexpr int kRows = Pipeline::kRows;
+  // A tile of 256 columns passes through staging in two parts, which leaves room for a fourth stage.
+  static constexpr int kPartColumns = kColumns < 128 ? kColumns : 128;
+  static constexpr bool kTwoParts = kColumns > kPartColumns;
+  static constexpr int kPartRowBytes = kPartColumns * sizeof(Element);
+  static constexpr int kPartPairs = kPartColumns / 4;
+  // A 256-wide wgmma needs more registers than a block of over 12 warps may have.
+  static constexpr int kFinishers = kTwoParts ? 3 : 4;
+  static constexpr int kBarriersAt = Pipeline::kBytes + kRows * kPartRowBytes;
+
+  struct Item {
+    int row, column, columns;
+  };
+
+  const Parameters& p;
+  Pipeline pipeline;
+  Barrier staged, drained;
+  u32 staging_parity = 0;
+
+  DEVICE explicit Product(const Parameters& p)
+      : p(p),
+        pipeline(shared_address(shared_memory), Barrier{shared_address(shared_memory + kBarriersAt)}),
+        staged(pipeline.full[Pipeline::kBarriers]),
+        drained(staged[1]) {}
+
+  template <class Visit>
+  DEVICE void for_each_item(Visit visit) const {
+    const int across = ceil_div(p.epilogue.columns, kColumns);
+    for (int index = blockIdx.x / Pipeline::kBlocks; index < p.items; index += gridDim.x / Pipeline::kBlocks) {
+      const int half = kTwoParts ? index - p.whole_tiles : -1;
+      const int tile = half < 0 ? index : p.whole_tiles + half / 2;
+      const int row = (tile / across * Pipeline::kBlocks + Pipeline::rank()) * kRows;
+      const int column = tile % across * kColumns;
+      visit(half < 0 ? Item{row, column, kColumns} : Item{row, column + half % 2 * kPartColumns, kPartColumns});
+    }
+  }
+
+  DEVICE int steps() const { return ceil_div(p.depth, kBox); }
+
+  DEVICE void produce() {
+    if (!elect_one()) return;
+    for_each_item([&](Item item) { pipeline.produce(p.a, p.b, item.row, item.column, item.columns, 0, steps()); });
+  }
+
+  // Adds the bias to part `part` of the sums and rounds it. Each lane holds one pair of every 64 biases.
+  template <int kCount, int kBoxes>
+  DEVICE void round_part(u32 (&pairs)[kPartPairs], const float (&sums)[kCount], const u32 (&bias)[kBoxes], int part) const {
+    const float* own = sums + part * kPartColumns / 2;
+    if (!p.bias) {
+#pragma unroll
+      for (int i = 0; i < kPartPairs; ++i) pairs[i] = pack(own[2 * i], own[2 * i + 1]);
+      return;
+    }
+#pragma unroll
+    for (int j = 0; j < kPartColumns / 8; ++j) {
+      const u32 held = bias[(part * kPartColumns / 8 + j) / 8];
+      const float2 add = unpack(__shfl_sync(kAllLanes, held, j % 8 * 4 + lane_index() % 4));
+      pairs[2 * j] = pack(own[4 * j] + add.x, own[4 * j + 1] + add.y);
+      pairs[2 * j + 1] = pack(own[4 * j + 2] + add.x, own[4 * j + 3] + add.y);
+    }
+  }
+
+  DEVICE void stage(const u32 (&pairs)[kPartPairs]) {
+    const int row = threadIdx.x / 32 * 16 + lane_index() % 16;
+    const u32 first = shared_address(shared_memory + Pipeline::kBytes) + swizzled<kPartRowBytes>(row, lane_index() / 16);
+    drained.wait(staging_parity ^= 1);
+#pragma unroll
+    for (int j = 0; j < kPartColumns / 16; ++j) store_matrices(first ^ j * 32, pairs + 4 * j);
+    staged.arrive();
+  }
+
+  // A tile's second part waits in registers until half way through the next tile, when staging is free.
+  struct Deferred {
+    u32 pairs[kPartPairs];
+    bool waiting = false;
+  };
+
+  template <int kWidth>
+  DEVICE void consume_item(Item item, int group, float (&registers)[kColumns / 2], Deferred& deferred) {
+    u32 bias[kWidth / kBox];
+#pragma unroll
+    for (int box = 0; box < kWidth / kBox; ++box) {
+      const int column = item.column + box * kBox + 2 * lane_index();
+      bias[box] = p.bias && column < p.epilogue.columns ? *reinterpret_cast<const u32*>(p.bias + column) : 0;
+    }
+    float(&sums)[kWidth / 2] = reinterpret_cast<float(&)[kWidth / 2]>(registers);
+    const int flush_step = kTwoParts && deferred.waiting ? (steps() - 1) / 2 : -1;
+    pipeline.consume(sums, group, steps(), [&](int step) {
+      if (kTwoParts && step == flush_step) stage(deferred.pairs);
+    });
+    round_part(deferred.pairs, sums, bias, 0);
+    stage(deferred.pairs);
+    deferred.waiting = kWidth > kPartColumns;
+    if constexpr (kWidth > kPartColumns) round_part(deferred.pairs, sums, bias, 1);
+  }
+
+  DEVICE void consume(int group) {
+    Deferred deferred;
+    float sums[kColumns / 2];  // halves share them, or the compiler would keep both sets
+    for_each_item([&](Item item) {
+      if (item.columns == kColumns) consume_item<kColumns>(item, group, sums, deferred);
+      else if constexpr (kTwoParts) consume_item<kPartColumns>(item, group, sums, deferred);
+    });
+    if (deferred.waiting) stage(deferred.pairs);
+  }
+
+  // The warps take turns at bands of rows, in which each lane has kAhead chunks.
+  DEVICE void finish_part(int first_row, int first_column, u64 key) {
+    constexpr int kAcross = kPartColumns / kChunk, kDown = 32 / kAcross, kAhead = 4;
+    constexpr int kBand = kAhead * kDown, kTurn = kFinishers * kBand;
+    const int first = (threadIdx.x / 32 - 4 * kGroups) * kBand + lane_index() / kAcross, chunk = lane_index() % kAcross;
+    const int column = first_column + chunk * kChunk;
+
+    Epilogue::Inputs inputs[kAhead];
+#pragma unroll
+    for (int i = 0; i < kAhead; ++i) inputs[i] = p.epilogue.fetch(first_row + first + i * kDown, column);
+    for (int line = threadIdx.x - 128 * kGroups; line < kRows * kPartColumns / kBox; line += 32 * kFinishers)
+      p.epilogue.prefetch(first_row + line % kRows, first_column + line / kRows * kBox);
+    staged.wait(staging_parity);
+    staging_parity ^= 1;
+#pragma unroll 1
+    for (int row = first; row < kRows; row += kTurn) {
+      const bool last = row + kTurn >= kRows;
+      Chunk chunks[kAhead];
+#pragma unroll
+      for (int i = 0; i < kAhead; ++i)
+        chunks[i] = load_whole_chunk(shared_memory + Pipeline::kBytes + swizzled<kPartRowBytes>(row + i * kDown, chunk));
+      if (last) drained.arrive();
+#pragma unroll
+      for (int i = 0; i < kAhead; ++i) {
+        p.epilogue.finish(chunks[i], inputs[i], key, first_row + row + i * kDown, column);
+        if (!last) inputs[i] = p.epilogue.fetch(first_row + row + kTurn + i * kDown, column);
+      }
+    }
+  }
+
+  DEVICE void finish() {
+    const u64 key = p.epilogue.load_key();
+    for_each_item([&](Item item) {
+#pragma unroll 1
+      for (int part = 0; part < item.columns; part += kPartColumns) finish_part(item.row, item.column + part, key);
+    });
+  }
+
+  DEVICE void run() {
+    if (threadIdx.x == 0) {
+      p.a.prefetch();
+      p.b.prefetch();
+      staged.init(kGroups * 128);
+      drained.init(kFinishers * 32);
+      pipeline.init(kGroups * 4);
+    }
+    Pipeline::sync_blocks();
+    const int warp = warp_index();
+    if (warp < 4 * kGroups) {
+      if constexpr (kTwoParts) grow_registers<192>();
+      consume(warp / 4);
+    } else {
+      if constexpr (kTwoParts) shrink_registers<120>();
+      if (warp < 4 * kGroups + kFinishers) finish();
+      else produce();
+    }
+    __syncwarp();
+    if constexpr (kPaired) sync_cluster();
+  }
+};
+
+// These match _TILINGS in product_hopper.py.
+extern "C" __global__ void __launch_bounds__(384, 1) __cluster_dims__(2, 1, 1)
+product_128x256(const __grid_constant__ Parameters p) { Product<2, 256, 4, true>(p).run(); }
+
+extern "C" __global__ void __launch_bounds__(416, 1)
+product_128x128(const __grid_constant__ Parameters p) { Product<2, 128, 6, false>(p).run(); }
+
+extern "C" __global__ void __launch_bounds__(288, 1)
+product_64x128(const __grid_constant__ Parameters p) { Product<1, 128, 8, false>(p).run(); }
+
+extern "C" __global__ void __launch_bounds__(288, 1)
+product_64x64(const __grid_constant__ Parameters p) { Product<1, 64, 12, false>(p).run(); }

@@ -1,0 +1,177 @@
+"""Loading kernels into CuPy and launching them on the caller's stream. CuPy is imported on first use."""
+
+from __future__ import annotations
+
+import functools
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from bert_parity.kernels.buffer import Buffer
+from bert_parity.kernels.cuda import compiler
+from bert_parity.kernels.cuda.compiler import Program
+
+Allocator = Callable[[tuple[int, ...], str], Buffer]
+
+_COPY_ANY_DIRECTION = 4  # cudaMemcpyDefault
+_WIDEST_ALIGNMENT = 64
+
+
+class Kernel(NamedTuple):
+    """A function of a program, with its block's size and dynamic shared memory."""
+
+    program: Program
+    entry: str
+    threads: int
+    shared: int = 0
+
+
+class Card(NamedTuple):
+    capability: int
+    processors: int
+
+    @property
+    def is_hopper(self) -> bool:
+        return self.capability == 90
+
+    @property
+    def architecture(self) -> str:
+        return "sm_90a" if self.is_hopper else f"sm_{self.capability}"
+
+
+@functools.cache
+def _cupy() -> Any:
+    import cupy
+
+    return cupy
+
+
+@functools.cache
+def card(device: int) -> Card:
+    handle = _cupy().cuda.Device(device)
+    found = Card(int(handle.compute_capability), handle.attributes["MultiProcessorCount"])
+    if found.capability < 80:
+        raise RuntimeError(f"CUDA device {device} is {found.architecture}; the kernels need sm_80 or newer")
+    return found
+
+
+def current_device() -> int:
+    return _cupy().cuda.runtime.getDevice()
+
+
+class on_device:
+    """Makes a device current. Unlike CuPy's, it also gives a thread with no CUDA call yet its context."""
+
+    __slots__ = ("device", "previous")
+
+    def __init__(self, device: int):
+        self.device = device
+
+    def __enter__(self) -> None:
+        self.previous = current_device()
+        _cupy().cuda.runtime.setDevice(self.device)
+
+    def __exit__(self, *error: object) -> None:
+        if self.previous != self.device:
+            _cupy().cuda.runtime.setDevice(self.previous)
+
+
+@functools.cache
+def cuda_problem() -> str | None:
+    """Why the CUDA kernels cannot run in this process, or None if they can."""
+    try:
+        card(current_device())
+        compiler.nvrtc_version()
+    except ImportError as error:
+        return f"{error.name or error} cannot be imported; install bert-parity[cuda12] or bert-parity[cuda13]"
+    except RuntimeError as error:
+        return " ".join(str(error).split())
+    return None
+
+
+@functools.cache
+def _stream(pointer: int, device: int) -> Any:
+    cuda = _cupy().cuda
+    if pointer == 0:
+        return cuda.Stream.null
+    if hasattr(cuda.Stream, "from_external"):  # CuPy 14 deprecates ExternalStream
+        return cuda.Stream.from_external(_ForeignStream(pointer))
+    return cuda.ExternalStream(pointer, device)
+
+
+class _ForeignStream(NamedTuple):
+    pointer: int
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return 0, self.pointer
+
+
+@functools.cache
+def _module(source: Program, device: int) -> Any:
+    """A cupy.RawModule from our own cubin: CuPy's compiler would flush denormals to zero."""
+    with tempfile.TemporaryDirectory() as scratch:
+        path = Path(scratch, "kernels.cubin")
+        path.write_bytes(compiler.cached_cubin(source, card(device).architecture))
+        module = _cupy().RawModule(path=str(path))
+        module.compile()
+        return module
+
+
+@functools.cache
+def _raw_kernel(kernel: Kernel, device: int) -> Any:
+    limit = _cupy().cuda.Device(device).attributes["MaxSharedMemoryPerBlockOptin"]
+    if kernel.shared > limit:
+        raise RuntimeError(
+            f"{kernel.entry} needs {kernel.shared} bytes of shared memory in this dtype and size, "
+            f"but CUDA device {device} has {limit}; use float16 or bfloat16"
+        )
+    loaded = _module(kernel.program, device).get_function(kernel.entry)
+    loaded.max_dynamic_shared_size_bytes = kernel.shared
+    return loaded
+
+
+@functools.cache
+def _by_value(size: int) -> np.dtype[Any]:
+    return np.dtype([("bytes", np.uint8, size)])
+
+
+class Queue:
+    """One stream of one device, with the allocator for scratch memory on it."""
+
+    __slots__ = ("card", "device", "empty", "hopper", "stream")
+
+    def __init__(self, allocate: Allocator, device: int, stream: int, hopper: bool):
+        self.empty = allocate
+        self.device = device
+        self.stream = stream
+        self.hopper = hopper
+        self.card = card(device)
+
+    def launch(self, kernel: Kernel, blocks: int, parameters: bytes) -> None:
+        """Queue a kernel. Each takes one struct by value, whose bytes are `parameters`."""
+        if blocks == 0:
+            return
+        if blocks >= 2**31:
+            raise ValueError(f"the tensors are too large: {kernel.entry} would need {blocks} blocks")
+        with on_device(self.device):
+            parameters += bytes(-len(parameters) % _WIDEST_ALIGNMENT)  # the struct's tail padding
+            _raw_kernel(kernel, self.device)(
+                (blocks,),
+                (kernel.threads,),
+                (np.frombuffer(parameters, _by_value(len(parameters))),),
+                shared_mem=kernel.shared,
+                stream=_stream(self.stream, self.device),
+            )
+
+    def copy(self, target: Buffer, source: Buffer) -> None:
+        """Copy between host and device in stream order, and wait for it."""
+        cuda = _cupy().cuda
+        if source.size:
+            with on_device(self.device):
+                cuda.runtime.memcpyAsync(
+                    target.pointer, source.pointer, source.span, _COPY_ANY_DIRECTION, self.stream
+                )
+                cuda.runtime.streamSynchronize(self.stream)

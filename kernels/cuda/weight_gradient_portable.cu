@@ -1,0 +1,34 @@
+// d_weight = d_out^T x and the column sums of d_out, for any card, dtype and shape.
+#include "device/portable_gemm.cuh"
+#include "device/weight_gradient.cuh"
+
+struct Parameters {
+  WeightGradient result;
+  const Element *d_out, *x;
+};
+
+extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerProcessor) weight_gradient(const __grid_constant__ Parameters p) {
+  const WeightGradient& result = p.result;
+  const int across = ceil_div(result.inputs, kTile), tiles = across * ceil_div(result.outputs, kTile);
+  const int split = blockIdx.x / tiles, tile = blockIdx.x % tiles;
+  const int output = tile / across * kTile, input = tile % across * kTile;
+  const int2 steps = result.steps_of(split, ceil_div(result.tokens, kStepDepth));
+
+  WarpSums sums;
+  float column_sum = 0.f;
+  const bool sums_column = input == 0 && threadIdx.x < kTile;
+  multiply(sums, Matrix<false>{p.d_out, result.outputs, result.tokens}, output,
+           Matrix<false>{p.x, result.inputs, result.tokens}, input, steps.x, steps.y, [&](const auto& d_out) {
+    if (!sums_column) return;
+    float part = 0.f;
+#pragma unroll 8
+    for (int token = 0; token < kStepDepth; ++token) part += widen(*d_out.at(token, threadIdx.x));
+    column_sum += part;
+  });
+
+  if (sums_column && output + threadIdx.x < result.outputs)
+    result.bias[i64(split) * result.bias_stride + output + threadIdx.x] = column_sum;
+#pragma unroll
+  for (int band = 0; band < 4; ++band)
+    result.store(sums.bands[band], split, output + WarpSums::row() + 16 * band, input + WarpSums::column());
+}

@@ -1,0 +1,27 @@
+"""Bringing a framework's tensor into the form that the other ops take."""
+
+from __future__ import annotations
+
+from bert_parity.kernels.buffer import FLOAT_DTYPES, NUMPY_DTYPES, Buffer
+from bert_parity.kernels.context import Context
+from bert_parity.kernels.cpu import convert as cpu
+from bert_parity.kernels.cuda import convert as cuda
+from bert_parity.kernels.ops.checks import ALIGNMENT, require_device
+
+
+def convert(ctx: Context, source: Buffer, dtype: str) -> Buffer:
+    """`source` as a contiguous, aligned array of a float dtype or int32: itself, if it is that already.
+
+    Numbers beyond int32 saturate.
+    """
+    require_device(ctx, "a tensor", source)
+    aligned = source.device is None or source.pointer % ALIGNMENT == 0
+    if source.dtype == dtype and source.strides is None and aligned:
+        return source
+    if source.dtype not in NUMPY_DTYPES or dtype not in (*FLOAT_DTYPES, "int32"):
+        raise TypeError(f"cannot convert {source.dtype} to {dtype}")
+    if source.strides is not None and (len(source.shape) > cuda.MAX_RANK or min(source.strides) < 0):
+        raise ValueError(f"a strided tensor needs at most {cuda.MAX_RANK} dimensions and no negative stride")
+    out = ctx.empty(source.shape, dtype)
+    ctx.run(cpu.convert, cuda.convert, source, out=out)
+    return out
