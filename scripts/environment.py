@@ -89,7 +89,7 @@ def succeeds(*command: object) -> bool:
 def pip_install(python: object, *arguments: object) -> None:
     command = [str(part) for part in (python, "-m", "pip", "install", "--quiet", *arguments)]
     if subprocess.run(command, stdout=sys.stderr).returncode:
-        raise SetUpError(f"`{' '.join(command)}` failed. Mend what it reports, or give PYTHON=your/python.")
+        raise SetUpError("pip failed, for the reason above")
 
 
 def index_reachable(python: object) -> bool:
@@ -131,23 +131,27 @@ def choose_python() -> str:
         return str(VENV_PYTHON)
 
     existed = VENV.exists()
+    try:
+        build_venv(cuda_file, notes)
+    except SetUpError as obstacle:
+        if not existed:
+            shutil.rmtree(VENV, ignore_errors=True)
+        return existing_python(str(obstacle))
+    stamp.write_text(expected)
+    return str(VENV_PYTHON)
+
+
+def build_venv(cuda_file: str, notes: list[str]) -> None:
     if not VENV_PYTHON.exists() and not create_venv():
-        obstacle = f"no Python {' or '.join(SUPPORTED_PYTHONS)} here can make a virtual environment"
-    elif not index_reachable(VENV_PYTHON):
-        obstacle = "no package index answers"
-    else:
-        for note in notes:
-            say(note)
-        say("installing the pinned packages into .venv; the first time takes a few minutes")
-        pip_install(VENV_PYTHON, "-r", REQUIREMENTS / "dev.txt")
-        # Apart, since for CUDA 12 it replaces a package that PyTorch has brought.
-        pip_install(VENV_PYTHON, "-c", REQUIREMENTS / "constraints.txt", "-r", REQUIREMENTS / cuda_file)
-        pip_install(VENV_PYTHON, "--no-deps", "--no-build-isolation", "--editable", ROOT)
-        stamp.write_text(expected)
-        return str(VENV_PYTHON)
-    if not existed:
-        shutil.rmtree(VENV, ignore_errors=True)
-    return existing_python(obstacle)
+        raise SetUpError(f"no Python {' or '.join(SUPPORTED_PYTHONS)} here can make a virtual environment")
+    if not index_reachable(VENV_PYTHON):
+        raise SetUpError("no package index answers")
+    for note in (*notes, "installing the pinned packages into .venv; the first time takes a few minutes"):
+        say(note)
+    pip_install(VENV_PYTHON, "-r", REQUIREMENTS / "dev.txt")
+    # Apart, since for CUDA 12 it replaces a package that PyTorch has brought.
+    pip_install(VENV_PYTHON, "-c", REQUIREMENTS / "constraints.txt", "-r", REQUIREMENTS / cuda_file)
+    pip_install(VENV_PYTHON, "--no-deps", "--no-build-isolation", "--editable", ROOT)
 
 
 def existing_python(obstacle: str) -> str:
