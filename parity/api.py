@@ -1,0 +1,63 @@
+"""The check from Python."""
+
+import contextlib
+import os
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from bert_parity.fixtures.fixture import Fixture
+from bert_parity.parity.checking import Plan, run_check
+from bert_parity.parity.inputs import choose_fixture, read_mapping
+from bert_parity.parity.results import Report
+from bert_parity.parity.settings import Settings
+from bert_parity.parity.targets.pool import Pool
+from bert_parity.parity.targets.spec import Target
+
+TargetLike = str | Callable[[Any], Any]
+PathLike = str | os.PathLike[str]
+
+
+def check(
+    *targets: TargetLike,
+    preset: str | None = None,
+    checkpoint: PathLike | None = None,
+    fixture: Fixture | PathLike | None = None,
+    text: PathLike | None = None,
+    layers: int | None = None,
+    reference: TargetLike | None = None,
+    dtype: str = "float32",
+    device: str = "auto",
+    dropout: float | None = None,
+    seed: int = 0,
+    mask: str = "auto",
+    mapping: Mapping[str, str | None] | PathLike | None = None,
+    keep_weights: bool = False,
+    forward_only: bool = False,
+    rtol: float | None = None,
+    atol: float | None = None,
+    python: Mapping[str, str] | None = None,
+    timeout: float | None = None,
+) -> Report:
+    """What `bert-parity check` does, with its options as keywords.
+
+    A target is a built-in's name or "FILE.py:FUNCTION", which runs in a process of its own; or a function of
+    the config, or a model, which runs in this one. A model's weights, dtype and mode are changed.
+    Bad input raises `InputError`; a mismatch or a target that could not run is in the report.
+    """
+    names = read_mapping(mapping)
+    settings = Settings(dtype, device, dropout, seed, mask, names, keep_weights, forward_only, rtol, atol)
+    plan = Plan([Target.of(item) for item in targets], None if reference is None else Target.of(reference))
+    with contextlib.closing(Pool(plan.everyone, python, timeout)) as pool:
+        chosen = choose_fixture(
+            settings, preset=preset, checkpoint=checkpoint, fixture=fixture, text=text, layers=layers
+        )
+        return run_check(pool, plan, chosen, settings)
+
+
+def assert_parity(*targets: TargetLike, **options: Any) -> Report:
+    """`check`, raising `AssertionError` with the report's text unless every target passed."""
+    __tracebackhide__ = True
+    report = check(*targets, **options)
+    if not report.passed:
+        raise AssertionError(f"\n{report}")
+    return report

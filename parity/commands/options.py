@@ -1,0 +1,204 @@
+"""Groups of options that several commands share, and what they turn into."""
+
+import argparse
+import os
+import sys
+import time
+from dataclasses import fields
+from pathlib import Path
+
+from bert_parity.fixtures.atomic import write_text
+from bert_parity.fixtures.fixture import Fixture
+from bert_parity.fixtures.generate import PRESETS
+from bert_parity.parity.arrays import DTYPES
+from bert_parity.parity.checking import Plan
+from bert_parity.parity.inputs import choose_fixture, read_mapping
+from bert_parity.parity.reports.data import as_json, report_data
+from bert_parity.parity.reports.html import web_page
+from bert_parity.parity.results import Report
+from bert_parity.parity.settings import DEVICES, MASK_CONVENTIONS, Settings
+from bert_parity.parity.targets.pool import Pool, Progress
+from bert_parity.parity.targets.spec import BUILT_IN, Target
+
+_FIXTURE_OPTIONS = (
+    "preset",
+    "checkpoint",
+    "fixture",
+    "text",
+    "config",
+    "shard",
+    "lengths",
+    "batch",
+    "max_length",
+    "layers",
+)
+
+
+def add_fixture_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("weights and inputs").add_argument
+    add("--preset", choices=list(PRESETS), help="generated weights and inputs (default: tiny)")
+    add("--checkpoint", metavar="NAME|DIR|FILE", help="trained weights, run on real text")
+    add("--fixture", metavar="F.h5", help="a file from `bert-parity fixture`")
+    add("--text", metavar="FILE", help="sentences for the checkpoint, one a line")
+    add("--config", metavar="F.json", help="the checkpoint's config, if it is not beside it")
+    add("--shard", metavar="F.hdf5", help="take the token ids from an MLPerf pre-training shard")
+    add(
+        "--lengths",
+        type=_lengths,
+        metavar="mixed|full|N,N,...",
+        help="a preset's sequence lengths (default: mixed)",
+    )
+    add("--batch", type=int, metavar="N", help="sequences in a preset's or a shard's batch")
+    add("--max-length", type=int, metavar="N", help="a preset's padded length")
+    add("--layers", type=int, metavar="N", help="the number of layers")
+    add("--seed", type=int, default=0, metavar="N", help="for everything random (default: 0)")
+
+
+def add_target_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("targets").add_argument
+    built_in = ", ".join(BUILT_IN)
+    add(
+        "--target",
+        action="append",
+        default=[],
+        metavar="NAME|FILE.py:FUNCTION",
+        help=f"may be repeated; built in: {built_in}",
+    )
+    add_dtype_option(parser)
+    add("--device", choices=DEVICES, default="auto", help="default: auto, the GPU if there is one")
+    add(
+        "--dropout",
+        type=float,
+        metavar="P",
+        help="training mode with this dropout (default: evaluation mode)",
+    )
+    masks = "; ".join(f"{name}: {meaning}" for name, meaning in MASK_CONVENTIONS.items())
+    add(
+        "--mask",
+        choices=list(MASK_CONVENTIONS),
+        default="auto",
+        metavar="KIND",
+        help=f"the mask that your model takes. {masks}",
+    )
+    add("--mapping", metavar="F.json", help="roles for parameter names that are not recognised")
+    add("--keep-weights", action="store_true", help="check the weights that your model loaded itself")
+    add("--forward-only", action="store_true", help="run without gradients")
+    add(
+        "--python",
+        action="append",
+        default=[],
+        metavar="[WHO=]PATH",
+        help="another interpreter, for a target, torch, paddle or all",
+    )
+    add(
+        "--timeout",
+        type=float,
+        metavar="SECONDS",
+        help="for each target (default: 120, and more for a large fixture)",
+    )
+    add("--quiet", action="store_true", help="print no progress")
+
+
+def add_dtype_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--dtype", choices=DTYPES, default="float32", help="default: float32")
+
+
+def add_plan_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("what counts").add_argument
+    add(
+        "--reference",
+        metavar="FILE.py:FUNCTION",
+        help="a model of yours to run in float64, in place of the oracle",
+    )
+    add(
+        "--require",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="a default target that may not be skipped",
+    )
+
+
+def add_verdict_options(parser: argparse.ArgumentParser, html: bool = True) -> None:
+    add = parser.add_argument_group("verdict").add_argument
+    add("--rtol", type=float, help="replaces the measured allowance")
+    add("--atol", type=float, help="replaces the measured allowance")
+    add("--json", type=output_path, metavar="F", help="also write the result as JSON")
+    if html:
+        add("--html", type=output_path, metavar="F", help="also write the result as one web page")
+
+
+def add_output_option(parser: argparse.ArgumentParser, default: str) -> None:
+    either = parser.add_mutually_exclusive_group()
+    either.add_argument(
+        "path", nargs="?", type=output_path, metavar="OUT", help=f"the file to write (default: {default})"
+    )
+    either.add_argument("-o", "--out", "--output", type=output_path, default=default, help="the same")
+
+
+def output_from(arguments: argparse.Namespace) -> str:
+    return arguments.path or arguments.out
+
+
+def settings_from(arguments: argparse.Namespace) -> Settings:
+    given = {item.name: getattr(arguments, item.name) for item in fields(Settings) if item.name in arguments}
+    return Settings(**given | {"mapping": read_mapping(given.get("mapping"))})
+
+
+def fixture_from(arguments: argparse.Namespace, settings: Settings) -> Fixture:
+    return choose_fixture(settings, **{name: getattr(arguments, name) for name in _FIXTURE_OPTIONS})
+
+
+def plan_from(arguments: argparse.Namespace) -> Plan:
+    reference = getattr(arguments, "reference", None)
+    targets = [Target.of(name) for name in arguments.target]
+    return Plan(
+        targets, None if reference is None else Target.of(reference), getattr(arguments, "require", ())
+    )
+
+
+def pool_from(arguments: argparse.Namespace, plan: Plan, reuse: bool = False) -> Pool:
+    python = dict(item.rpartition("=")[::2] for item in arguments.python)
+    progress = None if arguments.quiet or reuse else progress_printer()
+    return Pool(plan.everyone, python, arguments.timeout, progress, reuse)
+
+
+def progress_printer() -> Progress:
+    """Lines on standard error. A step that repeats is shown every few seconds."""
+    start, shown = time.monotonic(), {}
+
+    def show(message: str) -> None:
+        now, step = time.monotonic(), message.partition(",")[0]
+        if step not in shown or now - shown[step] > 5:
+            shown[step] = now
+            sys.stderr.write(f"[{now - start:5.1f} s] {message}\n")
+
+    return show
+
+
+def publish(report: Report, arguments: argparse.Namespace) -> int:
+    try:
+        print(report, flush=True)
+    finally:
+        if arguments.json:
+            write_text(arguments.json, as_json(report_data(report)))
+        if arguments.html:
+            write_text(arguments.html, web_page(report))
+    return report.exit_status
+
+
+def output_path(path: str) -> str:
+    """Refuse now what would be refused after the work is done."""
+    folder = next(parent for parent in Path(path).absolute().parents if parent.exists())
+    if os.path.isdir(path):
+        raise argparse.ArgumentTypeError(f"{path} is a folder. Give the name of a file.")
+    if not os.path.exists(path) and not (folder.is_dir() and os.access(folder, os.W_OK)):
+        raise argparse.ArgumentTypeError(f"{path} cannot be written. Give a path in a writable folder.")
+    return path
+
+
+def _lengths(text: str) -> str | list[int]:
+    try:
+        return text if text in ("mixed", "full") else [int(part) for part in text.split(",")]
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r}: give mixed, full, or numbers such as 24,7,1") from None

@@ -1,0 +1,60 @@
+"""Choosing the fixture, from whichever source was named."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from bert_parity.fixtures.errors import InputError
+from bert_parity.fixtures.fixture import Fixture
+from bert_parity.fixtures.generate import preset_fixture
+from bert_parity.fixtures.hdf5 import load_fixture
+from bert_parity.fixtures.recognition import Recogniser
+from bert_parity.fixtures.textfile import read_json_object
+from bert_parity.parity.settings import Settings
+
+# The options that each source takes, besides `layers`.
+_TAKES = {
+    "preset": ("lengths", "batch", "max_length", "shard"),
+    "checkpoint": ("text", "config", "shard", "batch"),
+    "fixture": (),
+}
+
+
+def choose_fixture(settings: Settings, layers: int | None = None, **options: Any) -> Fixture:
+    """`options` are the command line's, under their Python names, and None where not given."""
+    given = {name: value for name, value in options.items() if value is not None}
+    sources = [name for name in _TAKES if name in given]
+    if len(sources) > 1:
+        raise InputError(f"Both --{sources[0]} and --{sources[1]} were given. Give one source of weights.")
+    if settings.keep_weights and sources in ([], ["preset"]):
+        raise InputError("--keep-weights needs the weights that the model should hold. Give --checkpoint.")
+    kind = sources[0] if sources else "preset"
+    source = given.pop(kind, "tiny")
+    if stray := [name for name in given if name not in _TAKES[kind]]:
+        raise InputError(f"--{stray[0].replace('_', '-')} does not apply to a {kind}. Leave it out.")
+    if kind == "fixture":
+        fixture = source if isinstance(source, Fixture) else load_fixture(source)
+        return fixture if layers is None else fixture.first_layers(layers)
+    if "shard" in given:
+        return _from_shard(kind, source, settings.seed, layers, given)
+    if kind == "preset":
+        return preset_fixture(source, seed=settings.seed, layers=layers, **given)
+    if "batch" in given:
+        raise InputError("--batch does not apply to a checkpoint, whose batch is its text. Give --text.")
+    # Imported here because it brings the tokenizer and the hub's client.
+    from bert_parity.fixtures.pretrained import checkpoint_fixture
+
+    return checkpoint_fixture(source, seed=settings.seed, layers=layers, embeddings=True, **given)
+
+
+def read_mapping(
+    mapping: Mapping[str, str | None] | str | os.PathLike[str] | None,
+) -> dict[str, str | None] | None:
+    if mapping is None:
+        return None
+    Recogniser(mapping)  # It refuses a bad one, and names the file.
+    return dict(read_json_object(mapping) if isinstance(mapping, str | os.PathLike) else mapping)
+
+
+def _from_shard(kind: str, source: Any, seed: int, layers: int | None, given: dict[str, Any]) -> Fixture:
+    raise InputError("--shard is not implemented. Give --text.")

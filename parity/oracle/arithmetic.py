@@ -1,0 +1,80 @@
+"""The two ways in which the oracle can count: exactly, and as an honest implementation would."""
+
+import math
+from functools import cache
+from types import ModuleType
+
+import numpy as np
+
+from bert_parity.fixtures import draws
+from bert_parity.parity.arrays import Array, module_of, round_to, unit_roundoff
+
+# Adding n terms of random sign one after another, the worst order in real use, leaves a relative error
+# of about this many unit roundoffs times sqrt(n).
+SEQUENTIAL_SUM = 0.3
+_NOISE_LENGTH = 65521  # A prime, so that the pattern lines up with no tensor's rows.
+
+
+class Exact:
+    """float64."""
+
+    dtype: type = np.float64
+
+    def rounded(self, value: Array) -> Array:
+        """What is left of a result once it is stored."""
+        return value
+
+    def product(self, site: str, left: Array, right: Array) -> Array:
+        """A matrix product. `site` names it, for the replay of faults."""
+        return left @ right
+
+    def total(self, rows: Array) -> Array:
+        """The sum over all tokens."""
+        return rows.sum(axis=0)
+
+    def step(self, value: Array) -> Array:
+        """1 above zero and 0 below: the slope of ReLU."""
+        return (value > 0).astype(value.dtype)
+
+
+class Honest(Exact):
+    """float32 arithmetic whose every result is stored in the tested dtype, as in an eager framework.
+
+    BLAS sums in blocks, which is kinder than the single running sum of a GPU thread. So in float32, where
+    it matters, each sum is also given the error of that order.
+    """
+
+    dtype = np.float32
+
+    def __init__(self, tested: str) -> None:
+        self._tested = tested
+        self._offset = 0
+
+    def rounded(self, value: Array) -> Array:
+        return round_to(value, self._tested)
+
+    def product(self, site: str, left: Array, right: Array) -> Array:
+        return self._accumulated(left @ right, left.shape[-1])
+
+    def total(self, rows: Array) -> Array:
+        return self._accumulated(rows.sum(axis=0), len(rows))
+
+    def step(self, value: Array) -> Array:
+        # Rounding can put a value this close to zero on either side, and one run would rarely show that.
+        xp = module_of(value)
+        doubtful = abs(value) < min(128 * unit_roundoff(self._tested), 2**-10) * abs(value).mean()
+        return xp.where(doubtful, np.float32(0.5), super().step(value))
+
+    def _accumulated(self, sums: Array, terms: int) -> Array:
+        if self._tested != "float32":
+            return self.rounded(sums)
+        xp = module_of(sums)
+        self._offset = (self._offset + 40499) % _NOISE_LENGTH
+        pattern = _noise(xp)[self._offset : self._offset + min(sums.size, _NOISE_LENGTH)]
+        noise = xp.tile(pattern, -(-sums.size // _NOISE_LENGTH))[: sums.size].reshape(sums.shape)
+        return sums + sums * noise * np.float32(SEQUENTIAL_SUM * unit_roundoff("float32") * math.sqrt(terms))
+
+
+@cache
+def _noise(xp: ModuleType) -> Array:
+    return xp.asarray(np.tile(draws.normal(0, "accumulation", (_NOISE_LENGTH,)), 2))

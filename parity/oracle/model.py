@@ -1,0 +1,111 @@
+"""The oracle on a fixture: its layers, embeddings and pooler, from values rounded to the tested dtype."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from types import ModuleType
+
+import numpy as np
+
+from bert_parity.fixtures.fixture import Fixture
+from bert_parity.kernels import dropout
+from bert_parity.parity.arrays import Array, round_to, upload
+from bert_parity.parity.oracle.arithmetic import Exact, Honest
+from bert_parity.parity.oracle.layer import Layer, Masks, standardise
+
+NORMS = ("attention_norm", "ffn_norm")
+
+
+@dataclass(frozen=True)
+class Oracle:
+    """
+    Attributes:
+        dtype: The tested one. Weights and inputs are rounded to it first, as they are for a target.
+        dropout: The probability at all three sites. The masks are those of `dropout_key`.
+    """
+
+    fixture: Fixture
+    dtype: str = "float32"
+    dropout: float = 0.0
+    dropout_key: int = 0
+    xp: ModuleType = np
+
+    @property
+    def depth(self) -> int:
+        return self.fixture.config.num_hidden_layers
+
+    def given(self, array: np.ndarray) -> Array:
+        """A host array as a target receives it, in float32."""
+        return round_to(upload(array, self.xp), self.dtype)
+
+    def real_rows(self, padded: np.ndarray) -> Array:
+        mask = self.fixture.mask
+        return self.given(padded.reshape(mask.size, -1) if mask.all() else padded[mask == 1])
+
+    def layer(self, index: int, sequences: Sequence[int] | None = None) -> Layer:
+        """The exact layer, over the real rows of all sequences or of the ones given."""
+        config, all_lengths = self.fixture.config, self.fixture.lengths
+        chosen = range(len(all_lengths)) if sequences is None else sequences
+        lengths = {int(sequence): int(all_lengths[sequence]) for sequence in chosen}
+        weights = self.fixture.layer_weights(index)
+        return Layer(
+            {name: self.given(array).astype(np.float64) for name, array in weights.items()},
+            list(lengths.values()),
+            config.num_attention_heads,
+            config.hidden_act,
+            dict.fromkeys(NORMS, config.layer_norm_eps),
+            1 / math.sqrt(config.hidden_size // config.num_attention_heads),
+            masks=self._masks(index, lengths) if self.dropout else None,
+        )
+
+    def honest(self, layer: Layer) -> Layer:
+        """The same layer, computed as a correct implementation in the tested dtype might."""
+        weights = {name: array.astype(np.float32) for name, array in layer.weights.items()}
+        return replace(layer, weights=weights, arithmetic=Honest(self.dtype))
+
+    def output(self) -> Array:
+        """The encoder's exact output on the real rows."""
+        x = self.real_rows(self.fixture.hidden_states).astype(np.float64)
+        for index in range(self.depth):
+            x, _ = self.layer(index).forward(x)
+        return x
+
+    def embed(self, ids: Mapping[str, np.ndarray], weights: Mapping[str, np.ndarray], count: Exact) -> Array:
+        """LayerNorm of the sum of the rows that `ids` picks from each table, such as "word"."""
+        total = 0
+        for table, rows in ids.items():
+            picked = weights[f"embeddings.{table}.weight"][rows[self.fixture.mask == 1]]
+            total = count.rounded(total + self.given(picked).astype(count.dtype))
+        unit, _ = standardise(total, self.fixture.config.layer_norm_eps)
+        gain, bias = (self.given(weights[f"embeddings.norm.{kind}"]) for kind in ("weight", "bias"))
+        return count.rounded(unit * gain + bias)
+
+    def pool(self, output: Array, weights: Mapping[str, np.ndarray], count: Exact) -> Array:
+        """tanh(x W + b) of position 0, for the sequences in which that is a real token."""
+        lengths = self.fixture.lengths
+        first = self.xp.asarray((np.cumsum(lengths) - lengths)[self.fixture.mask[:, 0] == 1])
+        weight, bias = (
+            self.given(weights[f"pooler.{kind}"]).astype(count.dtype) for kind in ("weight", "bias")
+        )
+        return count.rounded(
+            self.xp.tanh(count.rounded(count.product("pooler", output[first], weight.T) + bias))
+        )
+
+    def _masks(self, layer: int, lengths: Mapping[int, int]) -> Masks:
+        config, key, p, xp = self.fixture.config, self.dropout_key, self.dropout, self.xp
+
+        def hidden(name: str) -> Array:
+            site = dropout.site(layer, name)
+            parts = [
+                dropout.hidden_keep(key, site, p, sequence, length, config.hidden_size, xp)
+                for sequence, length in lengths.items()
+                if length
+            ]
+            return xp.concatenate(parts)
+
+        site, heads = dropout.site(layer, "attention"), config.num_attention_heads
+        attention = [
+            dropout.attention_keep(key, site, p, sequence, heads, length, length, xp) if length else None
+            for sequence, length in lengths.items()
+        ]
+        return Masks(attention, hidden("attention_output"), hidden("ffn_output"), dropout.keep_scale(p))

@@ -1,0 +1,48 @@
+"""Inputs derived from a fixture, the same for the targets and for the oracle."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from bert_parity.fixtures.fixture import Fixture
+from bert_parity.fixtures.generate import generate_fixture
+from bert_parity.fixtures.parameters import split_name
+
+# As small as each dtype allows: float16's squares must stay clear of zero.
+_PROBE_SCALES = {"float32": 2.0**-10, "float16": 2.0**-7, "bfloat16": 2.0**-10}
+_PROBE_SEQUENCES = 6
+_READERS = ("query", "key", "value", "ffn_in")
+
+
+def probe_fixture(fixture: Fixture, dtype: str) -> Fixture:
+    """The same network with a far smaller residual stream, on the first few sequences.
+
+    What writes to the stream is scaled down and what reads it is scaled up, by a power of two. That leaves
+    the mathematics alone but for each norm's eps, which at a variance near 1 is lost in rounding.
+    """
+    scale = np.float32(_PROBE_SCALES[dtype])
+
+    def rescaled(name: str, array: np.ndarray) -> np.ndarray:
+        module, kind = split_name(name)[1].split(".")
+        if module not in _READERS:
+            return array * scale
+        return array / scale if kind == "weight" else array
+
+    count = int(np.flatnonzero(fixture.lengths)[0]) + _PROBE_SEQUENCES
+    return replace(
+        fixture.without_embeddings(),
+        weights={name: rescaled(name, array) for name, array in fixture.weights.items()},
+        hidden_states=fixture.hidden_states[:count] * scale,
+        mask=fixture.mask[:count],
+        output_gradient=fixture.output_gradient[:count],
+    )
+
+
+def with_embeddings(fixture: Fixture) -> Fixture:
+    """The fixture with token ids, embeddings and a pooler: its own, or else generated ones."""
+    if fixture.tokens and fixture.outer_weights:
+        return fixture
+    batch, length = fixture.mask.shape
+    config = fixture.config.replace(num_hidden_layers=1)
+    donor = generate_fixture(config, [length] * batch, embeddings=True, source=fixture.source)
+    return replace(fixture, tokens=donor.tokens, outer_weights=donor.outer_weights)

@@ -1,0 +1,1 @@
+"""A result as text, as JSON and as a web page."""

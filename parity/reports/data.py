@@ -1,0 +1,104 @@
+"""The report as JSON. Fields may be added under one `schema`, but never changed or removed."""
+
+import json
+import math
+from typing import Any
+
+from bert_parity.parity.reports.wording import position, verdict_line
+from bert_parity.parity.results import Pair, Report, Subject, TargetResult
+from bert_parity.parity.tensors import Key
+from bert_parity.parity.verdict.comparison import Comparison
+
+SCHEMA = 1
+
+
+def as_json(data: dict[str, Any]) -> str:
+    """Strict JSON, which has no NaN or infinity: those become null."""
+    return json.dumps(_finite({"schema": SCHEMA} | data), indent=1, allow_nan=False) + "\n"
+
+
+def report_data(report: Report) -> dict[str, Any]:
+    subject, settings = report.subject, report.settings
+    return {
+        "passed": report.passed,
+        "verdict": verdict_line(report),
+        "exit_status": report.exit_status,
+        "fixture": {
+            "source": subject.source,
+            "hash": subject.content_hash,
+            "layers": subject.layers,
+            "activation": subject.activation,
+            "lengths": subject.mask.sum(axis=1).tolist(),
+        },
+        "dtype": settings.dtype,
+        "dropout": settings.dropout,
+        "seed": settings.seed,
+        "reference": subject.reference,
+        "not_checked": report.not_checked,
+        "pairs": [pair_data(pair) for pair in report.pairs],
+        "targets": [_target(result, subject) for result in report.targets],
+    }
+
+
+def pair_data(pair: Pair) -> dict[str, Any]:
+    return {
+        "targets": [pair.first, pair.second],
+        "passed": pair.passed,
+        "bitwise": pair.bitwise,
+        "tensors": len(pair.comparisons),
+        "elements": pair.elements,
+        "differing_elements": pair.differing,
+        "summed_difference": pair.summed_difference,
+        "worst_ratio": pair.worst_ratio,
+    }
+
+
+def comparison_data(comparison: Comparison) -> dict[str, Any]:
+    difference, allowance = comparison.difference, comparison.allowance
+    return {
+        "passed": comparison.passed,
+        "ratio": comparison.ratio,
+        "rtol": allowance.rtol,
+        "atol": allowance.atol,
+        "atol_needed": difference and max(difference.excess, 0),
+        "rms_allowed": allowance.rms,
+        "rms_error": difference and difference.rms,
+    }
+
+
+def _target(result: TargetResult, subject: Subject) -> dict[str, Any]:
+    header, first, seen = result.header, result.first_divergence, result.divergence
+    return {
+        "name": result.name,
+        "status": result.status,
+        "backend": result.backend,
+        "cause": result.cause,
+        "first_divergence": first and _key(first),
+        "worst_element": seen and _key(seen.key) | position(seen, subject),
+        "findings": [
+            _key(item.key) | {"cause": item.cause, "detail": item.detail, "remedy": item.remedy or None}
+            for item in result.findings
+        ],
+        "reason": result.reason or None,
+        "output": result.output or None,
+        "device": header and header.device,
+        "tf32": header and header.tf32,
+        "versions": header and header.versions,
+        "not_checked": result.not_checked,
+        "comparisons": [
+            _key(item.key) | {"run": item.case} | comparison_data(item)
+            for item in sorted(result.comparisons, key=lambda item: item.key.order)
+        ],
+    }
+
+
+def _key(key: Key) -> dict[str, Any]:
+    return {"layer": key.layer if key.in_encoder else None, "tensor": key.name, "direction": key.direction}
+
+
+def _finite(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _finite(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

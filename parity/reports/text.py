@@ -1,0 +1,110 @@
+"""The report for a terminal."""
+
+import textwrap
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from bert_parity.parity.reports import wording
+from bert_parity.parity.results import FAILED, Report, Subject, TargetResult
+from bert_parity.parity.tensors import BACKWARD, FORWARD
+from bert_parity.parity.verdict.comparison import Comparison
+
+_WIDTH = 100
+_MOST_ROWS = 12  # Deeper stacks share rows, so that the table fits one screen.
+_MOST_FINDINGS = 8
+_COLUMN = 15
+
+
+def describe(report: Report) -> str:
+    ran = [result for result in report.targets if result.comparisons]
+    blocks = [
+        wording.subject_lines(report),
+        list(_table(ran, report.subject.layers)),
+        list(_summaries(report)),
+        list(_not_checked(report)) if ran else [],
+        *([f"{item.name}:", *diagnosis_lines(item, report.subject)] for item in ran if item.status == FAILED),
+        [wording.verdict_line(report)],
+    ]
+    return "\n\n".join("\n".join(block) for block in blocks if block)
+
+
+def diagnosis_lines(result: TargetResult, subject: Subject) -> Iterator[str]:
+    yield f"  First divergence: {result.first_divergence}"
+    if result.divergence:
+        if result.divergence.key != result.first_divergence:
+            yield f"    First seen at {result.divergence.key}"
+        yield from (f"    {line}" for line in wording.mismatch_lines(result.divergence, subject))
+    groups = wording.grouped_findings(result.findings)
+    for number, (place, finding) in enumerate(groups[:_MOST_FINDINGS]):
+        yield f"  {'Also' if number else 'Cause'}: {finding.cause or 'unexplained'} ({place})"
+        yield _wrapped(f"{finding.detail}.", "    ")
+        if finding.remedy:
+            yield _wrapped(f"Remedy: {finding.remedy}.", "    ")
+    if len(groups) > _MOST_FINDINGS:
+        yield f"  And {len(groups) - _MOST_FINDINGS} more, which --json and --html list."
+
+
+def _table(results: Sequence[TargetResult], depth: int) -> Iterator[str]:
+    if not results:
+        return
+    yield "Error over allowance for each layer's worst tensor, forward / backward. ! marks a failure."
+    widths = [max(_COLUMN, len(result.name)) for result in results]
+
+    def row(label: str, cells: Sequence[str]) -> str:
+        return f"{label:<7}" + "".join(f" {cell:>{width}}" for cell, width in zip(cells, widths, strict=True))
+
+    yield row("layer", [result.name for result in results])
+    rows = {"embed": [-1]}
+    for part in np.array_split(np.arange(depth), min(depth, _MOST_ROWS)):
+        rows[f"{part[0]}-{part[-1]}" if len(part) > 1 else str(part[0])] = part.tolist()
+    for label, layers in (rows | {"pooler": [depth]}).items():
+        found = [[item for item in result.comparisons if item.key.layer in layers] for result in results]
+        if any(found):
+            yield row(
+                label, [" / ".join(_cell(items, way) for way in (FORWARD, BACKWARD)) for items in found]
+            )
+
+
+def _cell(comparisons: Sequence[Comparison], direction: str) -> str:
+    chosen = [item for item in comparisons if item.key.direction == direction]
+    if not chosen:
+        return f"{'-':>5}"
+    mark = "" if all(item.passed for item in chosen) else "!"
+    return f"{mark + wording.ratio_text(max(item.ratio for item in chosen)):>5}"
+
+
+def _summaries(report: Report) -> Iterator[str]:
+    width = max(len(result.name) for result in report.targets)
+    pairs = {pair.second: pair for pair in report.pairs}
+    for result in report.targets:
+        if result.reason:
+            yield f"{result.name:<{width}}  {result.status}: {result.reason}"
+            yield from (f"    {line}" for line in result.output.splitlines())
+            continue
+        tf32 = " with TF32" if result.header and result.header.tf32 else ""
+        line = f"{result.name:<{width}}  {result.status} on {result.backend}{tf32}, {len(result.comparisons)} comparisons"
+        if pair := pairs.get(result.name):
+            line += f"; with {pair.first}: {wording.pair_line(pair)}"
+        yield line
+
+
+def _not_checked(report: Report) -> Iterator[str]:
+    yield "Not checked:"
+    yield from (_wrapped(note, "  ") for note in report.not_checked)
+    owners: dict[str, list[str]] = {}
+    for result in report.targets:
+        for note in result.not_checked:
+            owners.setdefault(note, []).append(result.name)
+    yield from (_wrapped(f"{', '.join(names)}: {note}", "  ") for note, names in owners.items())
+
+
+def _wrapped(text: str, indent: str) -> str:
+    return textwrap.fill(
+        text,
+        _WIDTH,
+        initial_indent=indent,
+        subsequent_indent=f"{indent}  ",
+        break_long_words=False,
+        break_on_hyphens=False,
+    )

@@ -1,0 +1,120 @@
+"""Sentences that the text, the web page and the pytest cases share."""
+
+import math
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from bert_parity.parity.results import ERROR, FAILED, PASSED, SKIPPED, Finding, Pair, Report, Subject
+from bert_parity.parity.tensors import CHAIN, ISOLATED, PROBE, QKV, WEIGHTS
+from bert_parity.parity.verdict.comparison import Comparison
+
+_RUNS = {
+    CHAIN: "in the whole stack",
+    ISOLATED: "with the layer run alone",
+    PROBE: "on the low-variance probe",
+    WEIGHTS: "in the loaded weights",
+}
+_BY_HEAD = (*QKV, "attention.context")
+
+
+def subject_lines(report: Report) -> list[str]:
+    subject, settings = report.subject, report.settings
+    batch, length = subject.mask.shape
+    mode = "evaluation mode" if settings.dropout is None else f"training mode, dropout {settings.dropout:g}"
+    return [
+        f"{subject.source}: {count(subject.layers, 'layer')}, H {subject.hidden_size}, "
+        f"{count(subject.heads, 'head')}, {subject.activation}, eps {subject.eps:g}",
+        f"{batch} x {length} tokens ({subject.mask.sum()} real), {settings.dtype}, {mode}, "
+        f"against {subject.reference or 'the oracle'} in float64",
+    ]
+
+
+def verdict_line(report: Report) -> str:
+    words = {FAILED: "failed", ERROR: "could not run", PASSED: "passed", SKIPPED: "skipped"}
+    names = {status: [item.name for item in report.targets if item.status == status] for status in words}
+    parts = [f"{', '.join(names[status])} {word}" for status, word in words.items() if names[status]]
+    if not names[FAILED]:
+        parts += [f"{pair.first} and {pair.second} differ" for pair in report.pairs if not pair.passed]
+    if required := [item.name for item in report.targets if item.required and item.status == SKIPPED]:
+        parts.append(f"{', '.join(required)} had to run")
+    if not names[PASSED] and not names[FAILED]:
+        parts.append("nothing was compared")
+    return f"{('PASS', 'FAIL', 'ERROR')[report.exit_status]}: {'; '.join(parts)}"
+
+
+def position(comparison: Comparison, subject: Subject) -> dict[str, int]:
+    """Where the deciding element is: by sequence, token and head, or by a parameter's row and column."""
+    if comparison.difference is None:
+        return {}
+    key, index = comparison.key, np.unravel_index(comparison.difference.index, comparison.shape)
+    if key.is_parameter:
+        return dict(zip(("row", "column") if len(index) > 1 else ("element",), map(int, index), strict=False))
+    mask = subject.mask[:, :1] if key.name == "pooler.output" else subject.mask
+    sequence, token = np.argwhere(mask)[index[0]]
+    where = {"sequence": int(sequence), "token": int(token), "feature": int(index[1])}
+    if key.name in _BY_HEAD:
+        where["head"] = where["feature"] // (subject.hidden_size // subject.heads)
+    return where
+
+
+def mismatch_lines(comparison: Comparison, subject: Subject) -> list[str]:
+    difference, allowance = comparison.difference, comparison.allowance
+    if difference is None:
+        return [f"It is empty, or its shape is not {list(comparison.shape)}."]
+    where = ", ".join(f"{name} {value}" for name, value in position(comparison, subject).items())
+    values = f"{difference.actual:.7g}, expected {difference.expected:.7g}"
+    if difference.non_finite:
+        return [
+            f"{difference.non_finite} of {difference.size} elements are not finite; first at {where}: {values}"
+        ]
+    lines = [
+        f"Error {ratio_text(comparison.ratio)} times the allowance, {_RUNS.get(comparison.case, 'as stored')}",
+        f"Worst at {where}: {values}",
+    ]
+    if difference.excess > allowance.atol:
+        needed = f"atol={difference.excess * 1.05:.2g} would pass that element"
+    else:
+        needed = f"each element passes, but the rms error {difference.rms:.2g} is above {allowance.rms:.2g}"
+    return [*lines, f"Allowed rtol={allowance.rtol:.2g}, atol={allowance.atol:.2g}; {needed}"]
+
+
+def grouped_findings(findings: Iterable[Finding]) -> list[tuple[str, Finding]]:
+    """Each fault once, with the words for all the layers that have it."""
+    groups: dict[object, list[Finding]] = {}
+    for finding in findings:
+        groups.setdefault((finding.cause, finding.detail, finding.key[1:]), []).append(finding)
+    return [(_place(group), group[0]) for group in groups.values()]
+
+
+def pair_line(pair: Pair) -> str:
+    if pair.bitwise:
+        return f"bitwise equal in {count(len(pair.comparisons), 'tensor')}"
+    if pair.passed:
+        return f"agree, at {ratio_text(pair.worst_ratio)} of the allowance"
+    return f"differ, first at {min((item.key for item in pair.comparisons if not item.passed), key=lambda key: key.order)}"
+
+
+def ratio_text(ratio: float) -> str:
+    if math.isinf(ratio):
+        return "inf"
+    return (
+        f"{ratio:.2f}"
+        if ratio < 10
+        else f"{ratio:.0f}"
+        if ratio < 1e4
+        else f"{ratio:.0e}".replace("e+0", "e")
+    )
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def _place(group: Sequence[Finding]) -> str:
+    key, layers = group[0].key, sorted({finding.key.layer for finding in group})
+    if len(layers) == 1:
+        return str(key)
+    unbroken = len(layers) > 2 and layers[-1] - layers[0] == len(layers) - 1
+    numbers = f"{layers[0]} to {layers[-1]}" if unbroken else " and ".join(map(str, layers))
+    return f"layers {numbers}, {key.name}, {key.direction}"

@@ -1,0 +1,272 @@
+"""The two kinds of model that can be recorded: a framework's module, and a static Program."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol
+
+import numpy as np
+
+from bert_parity.encoders.recording import recording
+from bert_parity.fixtures.errors import InputError
+from bert_parity.fixtures.fixture import Fixture
+from bert_parity.fixtures.parameter_map import ParameterMap
+from bert_parity.parity.probes import with_embeddings
+from bert_parity.parity.targets import calling
+from bert_parity.parity.targets.framework import Framework, Module, Tensor
+from bert_parity.parity.targets.observer import Observer, intercepted
+from bert_parity.parity.targets.recording import Run
+from bert_parity.parity.targets.rows import Arrangements
+from bert_parity.parity.tensors import BACKWARD, EMBEDDINGS, FORWARD, Key
+
+_OUR_ENCODERS = "bert_parity.encoders."
+
+
+class Model(Protocol):
+    """
+    Attributes:
+        identities: Equal for two names of one parameter.
+        uncertain, embedded: For the trace's header, once it has run.
+    """
+
+    framework: Framework
+    fused: bool
+    shapes: dict[str, tuple[int, ...]]
+    identities: dict[str, object]
+    uncertain: set[str]
+    embedded: dict[str, bool]
+
+    def starts_at_hidden_states(self) -> bool: ...
+    def set_parameter(self, name: str, array: np.ndarray) -> None: ...
+    def get_parameter(self, name: str) -> np.ndarray: ...
+    def is_frozen(self, name: str) -> bool: ...
+    def is_stored_in_out(self, name: str) -> bool: ...
+
+    def gradient(self, name: str) -> np.ndarray | None:
+        """From the last run; None if no gradient reached the parameter."""
+
+    def run(self, run: Run, names: ParameterMap) -> np.ndarray:
+        """Record everything but the parameters' gradients, and return the output's real rows."""
+
+
+class StaticModel:
+    """Paddle's Program and Executor, around the fused encoder."""
+
+    fused = True
+
+    def __init__(self, framework: Framework, program: Any) -> None:
+        self.framework, self._program = framework, program
+        self.shapes = {name: tuple(shape) for name, shape in program.shapes.items()}
+        self.identities: dict[str, object] = {name: name for name in self.shapes}
+        self.uncertain: set[str] = set()
+        self.embedded: dict[str, bool] = {}
+        self._gradients: dict[str, np.ndarray] = {}
+
+    def starts_at_hidden_states(self) -> bool:
+        return True
+
+    def set_parameter(self, name: str, array: np.ndarray) -> None:
+        self._program.set_parameter(name, array)
+
+    def get_parameter(self, name: str) -> np.ndarray:
+        return self._program.get_parameter(name)
+
+    def is_frozen(self, name: str) -> bool:
+        return False
+
+    def is_stored_in_out(self, name: str) -> bool:
+        return False
+
+    def gradient(self, name: str) -> np.ndarray | None:
+        return self._gradients.get(name)
+
+    def run(self, run: Run, names: ParameterMap) -> np.ndarray:
+        fixture = run.fixture
+        real = Arrangements(fixture.mask).batch_major.real
+        upstream = run.given(fixture.output_gradient) if run.backward else None
+        with recording(run.put_fused):
+            output, dx, self._gradients = self._program.run(
+                run.given(fixture.hidden_states), fixture.mask, upstream
+            )
+        rows = real(output)
+        run.put(Key(run.depth - 1, FORWARD, "encoder.output"), rows)
+        if run.backward:
+            run.differentiated.update(range(run.depth))
+            run.put(Key(0, BACKWARD, "encoder.input"), real(dx))
+        return rows
+
+
+class DynamicModel:
+    """A `torch.nn.Module` or a `paddle.nn.Layer`."""
+
+    def __init__(self, framework: Framework, module: Module, built_in: bool) -> None:
+        self.framework, self._module, self._built_in = framework, module, built_in
+        self._modules = dict(framework.modules(module))
+        self._parameters = framework.parameters(module)
+        self.shapes = {name: tuple(item.shape) for name, item in self._parameters.items()}
+        self.identities: dict[str, object] = {name: id(item) for name, item in self._parameters.items()}
+        self.fused = any(_is_ours(item) for item in self._modules.values())
+        self.uncertain: set[str] = set()
+        self.embedded: dict[str, bool] = {}
+
+    @property
+    def takes_dropout_key(self) -> bool:
+        return "dropout_key" in calling.argument_names(self._module)
+
+    def starts_at_hidden_states(self) -> bool:
+        return calling.takes_hidden_states(self._module)
+
+    def set_parameter(self, name: str, array: np.ndarray) -> None:
+        self.framework.assign(self._parameters[name], array)
+
+    def get_parameter(self, name: str) -> np.ndarray:
+        return self.framework.array(self._parameters[name])
+
+    def is_frozen(self, name: str) -> bool:
+        return not self.framework.is_differentiable(self._parameters[name])
+
+    def is_stored_in_out(self, name: str) -> bool:
+        owner = type(self._modules[name.rpartition(".")[0]])
+        return self.framework.name == "paddle" and any(cls.__name__ == "Linear" for cls in owner.__mro__)
+
+    def gradient(self, name: str) -> np.ndarray | None:
+        gradient = self._parameters[name].grad
+        return None if gradient is None else self.framework.array(gradient)
+
+    def run(self, run: Run, names: ParameterMap) -> np.ndarray:
+        framework, fixture = self.framework, run.fixture
+        for parameter in self._parameters.values():
+            framework.clear_gradient(parameter)
+        arrangements = Arrangements(fixture.mask)
+        observer = Observer(framework, run, arrangements)
+        hidden = framework.tensor(run.given(fixture.hidden_states), run.backward)
+        watching = recording(run.put_fused) if self.fused else observer.attached(self._modules, names)
+        with framework.gradients_enabled(not run.job.settings.forward_only), watching:
+            # A clone, because a user's model may change its input in place.
+            output = self._forward(run, names, hidden if self._built_in else hidden.clone())
+            array = framework.array(output)
+            arrangement = Arrangements(fixture.mask).of(array.shape)
+            assert arrangement is not None
+            rows = arrangement.real(array)
+            observer.end_forward()
+            if run.feeds is None:
+                last = Key(run.depth - 1, FORWARD, "encoder.output")
+                run.put(last, rows)
+                run.stand_in(last, last._replace(name="output"))
+            if run.backward and run.feeds is None:
+                self._backward(
+                    run, hidden, output, arrangement.spread(run.given(fixture.output_gradient), array.shape)
+                )
+            elif run.backward:
+                self._backward_each_layer(run, observer)
+            observer.end_backward()
+        self.uncertain |= observer.uncertain
+        return rows
+
+    def _backward(self, run: Run, hidden: Tensor, output: Tensor, upstream: np.ndarray) -> None:
+        framework, fixture = self.framework, run.fixture
+        run.differentiated.update(range(run.depth))
+        if framework.is_differentiable(output):
+            framework.backward([output], [framework.tensor(upstream)])
+        dx = (
+            run.given(np.zeros_like(fixture.hidden_states))
+            if hidden.grad is None
+            else framework.array(hidden.grad)
+        )
+        run.put(Key(0, BACKWARD, "encoder.input"), Arrangements(fixture.mask).batch_major.real(dx))
+
+    def _backward_each_layer(self, run: Run, observer: Observer) -> None:
+        pairs = {}
+        for layer, output in observer.outputs.items():
+            gradient = observer.fed(Key(layer, BACKWARD, "output"), output)
+            if gradient is not None and self.framework.is_differentiable(output):
+                pairs[layer] = output, gradient
+        run.differentiated.update(pairs)
+        if pairs:
+            self.framework.backward(*zip(*pairs.values(), strict=True))
+
+    def _forward(self, run: Run, names: ParameterMap, hidden: Tensor) -> Tensor:
+        framework, fixture, settings = self.framework, run.fixture, run.job.settings
+        whole = names.module_path(None, "embeddings.word") is not None
+        stock = None if whole else framework.stock_call(self._module)
+        convention, call = stock or ("keep", self._module)
+        if settings.mask != "auto" and not self._built_in:
+            convention = settings.mask
+        mask = framework.tensor(calling.mask_array(fixture.mask, convention, run.job.compute_dtype))
+        if whole:
+            result = self._forward_from_ids(run, names, hidden, mask)
+        else:
+            result = call(hidden, mask, **self._options(run))  # type: ignore[call-arg]
+        return calling.hidden_output(framework, result, fixture.hidden_states.shape, int(fixture.mask.sum()))
+
+    def _options(self, run: Run) -> dict[str, Any]:
+        options: dict[str, Any] = (
+            {"dropout_key": run.job.settings.dropout_key} if run.job.settings.dropout else {}
+        )
+        if _is_ours(self._module) and "output_all_encoded_layers" in calling.argument_names(self._module):
+            options["output_all_encoded_layers"] = False
+        return options
+
+    def _forward_from_ids(self, run: Run, names: ParameterMap, hidden: Tensor, mask: Tensor) -> Any:
+        """The embeddings' output is recorded and then replaced, so the encoder starts as every target's does."""
+        framework, fixture = self.framework, run.fixture
+        inputs = {name: framework.tensor(ids) for name, ids in _token_inputs(fixture).items()}
+        with self._embeddings_replaced(run, names, hidden):
+            result = calling.call_with_ids(self._module, inputs | {"attention_mask": mask})
+        pooled = calling.pooled_output(framework, result, (len(fixture.mask), fixture.config.hidden_size))
+        has_pooler = pooled is not None and names.module_path(None, "pooler") is not None
+        if has_pooler and fixture.mask[:, 0].any() and run.feeds is None:
+            run.put(
+                Key(run.depth, FORWARD, "pooler.output"), framework.array(pooled)[fixture.mask[:, 0] == 1]
+            )
+        self.embedded = {
+            "token_type": names.module_path(None, "embeddings.token_type") is not None,
+            "token_type_ids": "token_type_ids" in calling.argument_names(self._module),
+            "pooler": has_pooler,
+        }
+        return result
+
+    @contextlib.contextmanager
+    def _embeddings_replaced(self, run: Run, names: ParameterMap, hidden: Tensor) -> Iterator[None]:
+        seen = []
+
+        def around(call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            embedded = call(*args, **kwargs)
+            if not self.framework.is_tensor(embedded) or tuple(embedded.shape) != tuple(hidden.shape):
+                return embedded
+            seen.append(True)
+            rows = self.framework.array(embedded)[run.fixture.mask == 1]
+            run.put(Key(EMBEDDINGS, FORWARD, "embeddings.output"), rows)
+            return hidden
+
+        word = names.module_path(None, "embeddings.word") or ""
+        paths = dict.fromkeys((word.rpartition(".")[0], names.module_path(None, "embeddings.norm")))
+        # The module that holds the tables, or its norm where it is only a container.
+        path = next((path for path in paths if path and _has_forward(self._modules[path])), None)
+        with intercepted(self._modules[path], around) if path else contextlib.nullcontext():
+            yield
+        if not seen:
+            raise InputError(
+                "No module of the model returned its embeddings as [B, S, H]. "
+                "Give the embeddings a module of their own, or check the encoder alone."
+            )
+
+
+def _token_inputs(fixture: Fixture) -> dict[str, np.ndarray]:
+    """A model works out positions for real text itself. Generated ids have no such convention."""
+    whole = with_embeddings(fixture)
+    assert whole.tokens is not None
+    inputs = dict(vars(whole.tokens))
+    if whole is fixture:
+        del inputs["position_ids"]
+    return inputs
+
+
+def _has_forward(module: Module) -> bool:
+    return type(module).__name__ not in ("Module", "ModuleDict", "Layer", "LayerDict")
+
+
+def _is_ours(module: Module) -> bool:
+    """One of our fused encoders, which record themselves."""
+    return any(
+        cls.__module__.startswith(_OUR_ENCODERS) and "Encoder" in cls.__name__ for cls in type(module).__mro__
+    )

@@ -1,0 +1,156 @@
+"""Running one target on a fixture, in this process, and writing its trace."""
+
+import contextlib
+import os
+import platform
+import sys
+import sysconfig
+import traceback
+from dataclasses import dataclass, replace
+from importlib import metadata
+from pathlib import Path
+
+import numpy as np
+
+from bert_parity.fixtures.config import BertConfig
+from bert_parity.fixtures.errors import InputError, first_line, some_of
+from bert_parity.fixtures.fixture import Fixture
+from bert_parity.parity.probes import probe_fixture
+from bert_parity.parity.results import ERROR, SKIPPED
+from bert_parity.parity.targets.building import built
+from bert_parity.parity.targets.models import Model
+from bert_parity.parity.targets.recording import Run
+from bert_parity.parity.targets.spec import CannotRun, Job, Target
+from bert_parity.parity.targets.weights import Parameters
+from bert_parity.parity.tensors import CHAIN, ISOLATED, PROBE
+from bert_parity.parity.trace import STILL, Header, Trace, TraceWriter, writing
+
+_FRAMES_SHOWN = 4
+
+
+@dataclass(frozen=True)
+class Mishap:
+    """Why there is no trace. `status` is ERROR, or SKIPPED for a target that cannot run here."""
+
+    status: str
+    reason: str
+    output: str = ""
+
+
+def try_to_record(target: Target, fixture: Fixture, job: Job) -> Mishap | None:
+    try:
+        record(target, fixture, job)
+    except CannotRun as error:
+        return Mishap(SKIPPED, str(error))
+    except InputError as error:
+        return Mishap(ERROR, str(error))
+    except (Exception, SystemExit) as error:
+        exhausted = isinstance(error, MemoryError) or "out of memory" in str(error).lower()
+        what = "ran out of memory" if exhausted else "crashed"
+        return Mishap(ERROR, f"{what}: {type(error).__name__}: {first_line(error)}", _where(error))
+    return None
+
+
+def record(target: Target, fixture: Fixture, job: Job) -> None:
+    settings = job.settings
+    header = Header(
+        target.name,
+        fixture.content_hash,
+        settings.dtype,
+        settings.dropout,
+        settings.seed,
+        settings.forward_only,
+    )
+    config = fixture.config if settings.dropout is None else _with_dropout(fixture.config, settings.dropout)
+    with writing(job.trace) as writer, np.errstate(all="ignore"):
+        with built(target, config, job) as (model, header.backend):
+            _record_runs(model, target, fixture, job, writer, header)
+            _describe(model, header)
+        if not header.repeatable:
+            _record_without_dropout(target, fixture, job, writer)
+        writer.finish(header)
+
+
+def _record_runs(
+    model: Model, target: Target, fixture: Fixture, job: Job, writer: TraceWriter, header: Header
+) -> None:
+    settings = job.settings
+    parameters = Parameters(model, fixture, job)
+    if target.built_in or not settings.keep_weights:
+        if not target.built_in:
+            parameters.remember_initial()
+        parameters.load(fixture)
+
+    chain = Run(job, fixture, writer, CHAIN, backward=not settings.forward_only)
+    output = model.run(chain, parameters.names)
+    parameters.record_gradients(chain)
+    parameters.record_differing(fixture, writer)
+    if not target.built_in and not settings.dropout:
+        again = model.run(Run(job, fixture, writer, None), parameters.names)
+        header.repeatable = again.tobytes() == output.tobytes()
+
+    if job.feeds and not model.fused:
+        with contextlib.closing(Trace(job.feeds)) as feeds:
+            isolated = replace(chain, case=ISOLATED, feeds=feeds, differentiated=set())
+            model.run(isolated, parameters.names)
+        parameters.record_gradients(isolated)
+    _record_probe(model, parameters, fixture, job, writer, PROBE)
+
+    header.extra_parameters = sorted(f"layer.{key.layer}.{key.name}" for key in parameters.extra.values())
+    for names, note in (
+        (parameters.frozen if chain.backward else [], "the gradients of frozen parameters: {}"),
+        (parameters.without_weights, "parameters that the fixture has no values for: {}"),
+    ):
+        if names:
+            header.not_checked.append(note.format(some_of(names, 2)))
+
+
+def _record_probe(
+    model: Model, parameters: Parameters, fixture: Fixture, job: Job, writer: TraceWriter, case: str
+) -> None:
+    probe = probe_fixture(fixture, job.settings.dtype)
+    with parameters.kept():
+        parameters.load(probe)
+        model.run(Run(job, probe, writer, case), parameters.names)
+
+
+def _record_without_dropout(target: Target, fixture: Fixture, job: Job, writer: TraceWriter) -> None:
+    """If the model's randomness is dropout, the difference goes when dropout does."""
+    with (
+        built(target, _with_dropout(fixture.config, 0.0), job) as (model, _),
+        model.framework.dropout_disabled(),
+    ):
+        parameters = Parameters(model, fixture, job)
+        if not job.settings.keep_weights:
+            parameters.load(fixture)
+        model.run(Run(job, fixture, writer, STILL + CHAIN), parameters.names)
+        _record_probe(model, parameters, fixture, job, writer, STILL + PROBE)
+
+
+def _with_dropout(config: BertConfig, probability: float) -> BertConfig:
+    return config.replace(hidden_dropout_prob=probability, attention_probs_dropout_prob=probability)
+
+
+def _describe(model: Model, header: Header) -> None:
+    version, header.device, header.tf32 = model.framework.describe()
+    header.framework, header.fused = model.framework.name, model.fused
+    header.uncertain, header.embedded = sorted(model.uncertain), model.embedded
+    header.versions = {"python": platform.python_version(), model.framework.name: version}
+    for name in ("numpy", "cupy", "transformers"):
+        if module := sys.modules.get(name):
+            header.versions[name] = str(module.__version__)
+    with contextlib.suppress(metadata.PackageNotFoundError):
+        header.versions["bert-parity"] = metadata.version("bert-parity")
+
+
+def _where(error: BaseException) -> str:
+    """The last frames of the user's own code, or failing that of anyone's, and the whole message."""
+    frames = traceback.extract_tb(error.__traceback__)
+    ours = (str(Path(__file__).parents[1]) + os.sep, sysconfig.get_path("stdlib"), "<frozen")
+    theirs = [
+        frame for frame in frames if not frame.filename.startswith(ours) and "-packages" not in frame.filename
+    ]
+    lines = traceback.format_list((theirs or frames)[-_FRAMES_SHOWN:]) + traceback.format_exception_only(
+        error
+    )
+    return "".join(lines).rstrip()

@@ -1,0 +1,1 @@
+"""Allowances, and the comparison of traces with what is expected."""

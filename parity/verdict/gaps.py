@@ -1,0 +1,67 @@
+"""What a check did not check."""
+
+from bert_parity.fixtures.errors import some_of
+from bert_parity.parity.settings import Settings
+from bert_parity.parity.tensors import BACKWARD, CHAIN, FORWARD, FORWARD_ORDER, ISOLATED, UNSEEN, Key
+from bert_parity.parity.trace import Header
+from bert_parity.parity.verdict.judge import Judgement
+
+# Known faults that are smaller than a dtype's own rounding. A test holds this to what `blind-spots` finds.
+BLIND = {
+    "float32": (),
+    "float16": ("gelu-variant", "reduced-precision"),
+    "bfloat16": ("gelu-variant", "reduced-precision"),
+}
+
+_INNER = [
+    name
+    for name in FORWARD_ORDER
+    if name.startswith(("attention.", "ffn.")) and name not in {*UNSEEN, "ffn.norm"}
+]
+# With an allowance this large a share of the tensor itself, only gross faults would show.
+_LOOSE = 0.5
+
+
+def of_settings(settings: Settings) -> list[str]:
+    notes = []
+    if blind := BLIND[settings.dtype]:
+        notes.append(
+            f"faults that hide in {settings.dtype}'s rounding: {', '.join(blind)}; use --dtype float32"
+        )
+    if settings.overrides_allowance:
+        notes.append("faults within the given tolerance; `bert-parity blind-spots` lists them")
+    skipped = ["padded rows"]
+    skipped += [] if settings.dropout else ["dropout"]
+    skipped += ["gradients"] if settings.forward_only else ["paths taken only without gradients"]
+    return [*notes, ", ".join(skipped)]
+
+
+def of_target(header: Header, judgement: Judgement, depth: int) -> list[str]:
+    notes = list(header.not_checked)
+    seen = {item.key.name for item in judgement.comparisons if item.key.direction == FORWARD}
+    if unseen := [name for name in _INNER if name not in seen]:
+        what = "the tensors inside its layers" if unseen == _INNER else ", ".join(unseen)
+        notes.append(f"{what}, which no module shows")
+    alone = {item.key.layer for item in judgement.comparisons if item.case == ISOLATED}
+    if depth > 1 and (bound := [str(layer) for layer in range(depth) if layer not in alone]):
+        notes.append(f"layer {some_of(bound)} apart from the others")
+    if header.embedded:
+        notes.append("the gradients of the embeddings and the pooler")
+    tight = {
+        item.key for item in judgement.comparisons if (item.allowance.rms or 0) <= _LOOSE * item.magnitude
+    }
+    loose = {item.key for item in judgement.comparisons if item.key.name != "key.bias"} - tight
+    if loose:
+        first = min(loose, key=lambda key: key.order)
+        notes.append(f"small faults in {len(loose)} tensors that are mostly rounding error, such as {first}")
+    return notes
+
+
+def essential(header: Header, judgement: Judgement, depth: int) -> str | None:
+    """What a pass cannot do without, if it is missing."""
+    compared = {item.key for item in judgement.comparisons if item.case == CHAIN}
+    if Key(depth - 1, FORWARD, "encoder.output") not in compared:
+        return "the encoder's output"
+    if not header.forward_only and Key(0, BACKWARD, "encoder.input") not in compared:
+        return "the input's gradient"
+    return None

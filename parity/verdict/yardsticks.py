@@ -1,0 +1,247 @@
+"""What the targets are measured against, one layer at a time: the oracle, or the user's own model."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Protocol
+
+import numpy as np
+
+from bert_parity.fixtures.errors import InputError
+from bert_parity.parity.arrays import Array, cast, download, release_memory, upload
+from bert_parity.parity.oracle.arithmetic import Exact, Honest
+from bert_parity.parity.oracle.layer import Layer
+from bert_parity.parity.oracle.model import Oracle
+from bert_parity.parity.probes import probe_fixture, with_embeddings
+from bert_parity.parity.tensors import (
+    BACKWARD,
+    CHAIN,
+    EMBEDDINGS,
+    FORWARD,
+    ISOLATED,
+    UNSEEN,
+    Key,
+)
+from bert_parity.parity.trace import PADDING, Tensors, layer_gradient, layer_input
+from bert_parity.parity.verdict.allowance import expect, summed_terms
+from bert_parity.parity.verdict.comparison import Expected
+
+Expectations = dict[Key, Expected]
+
+
+class Yardstick(Protocol):
+    def feeds(self) -> Iterator[tuple[Key, np.ndarray]]:
+        """Each layer's input and its output's gradient, in the tested dtype."""
+
+    def stack(self, case: str) -> Iterator[Expectations]:
+        """The CHAIN or the PROBE run, a layer at a time."""
+
+    def isolated(self, layer: int, traces: Mapping[str, Tensors]) -> Iterator[tuple[Expectations, list[str]]]:
+        """One layer alone, with the names of the traces to which that applies."""
+
+    def ends(self, trace: Tensors) -> Expectations:
+        """The embeddings and the pooler of a whole model. Ask once the CHAIN is done."""
+
+
+@dataclass(frozen=True)
+class _Twins:
+    """One tensor as the exact and as the honest computation have it."""
+
+    exact: Array
+    honest: Array
+
+    @classmethod
+    def of(cls, given: Array) -> "_Twins":
+        return cls(given.astype(np.float64), given.astype(np.float32))
+
+
+class OracleYardstick:
+    def __init__(self, oracle: Oracle, forward_only: bool = False) -> None:
+        self._oracle, self._forward_only = oracle, forward_only
+        self._output: _Twins | None = None
+
+    def feeds(self) -> Iterator[tuple[Key, np.ndarray]]:
+        oracle = self._oracle
+        gradient = oracle.real_rows(oracle.fixture.output_gradient).astype(np.float64)
+        for index, x in reversed(list(enumerate(self._inputs))):
+            yield Key(index, FORWARD, "input"), cast(download(x.exact), oracle.dtype)
+            if not self._forward_only:
+                yield Key(index, BACKWARD, "output"), cast(download(gradient), oracle.dtype)
+                if index:
+                    layer = oracle.layer(index)
+                    gradient = layer.backward(layer.forward(x.exact)[1], gradient)
+
+    def stack(self, case: str) -> Iterator[Expectations]:
+        if case == CHAIN:
+            return self._chain()
+        probe = replace(self._oracle, fixture=probe_fixture(self._oracle.fixture, self._oracle.dtype))
+        return OracleYardstick(probe, forward_only=True)._forward_chain()
+
+    def isolated(self, layer: int, traces: Mapping[str, Tensors]) -> Iterator[tuple[Expectations, list[str]]]:
+        groups: dict[tuple[bytes, ...], tuple[list[np.ndarray], list[str]]] = {}
+        for name, trace in traces.items():
+            if given := self._given(trace, layer):
+                groups.setdefault(tuple(array.tobytes() for array in given), (given, []))[1].append(name)
+        for given, names in groups.values():
+            x, *gradient = (_Twins.of(upload(array, self._oracle.xp)) for array in given)
+            expectations = self._evaluate(layer, x, gradient[0] if gradient else None)[0]
+            del expectations[Key(layer, FORWARD, "input")]
+            expectations.pop(Key(layer, BACKWARD, "output"), None)
+            # A broken layer may have passed on values that no correct one could hold.
+            if _overflowing(expectations) is None:
+                yield expectations, names
+
+    def ends(self, trace: Tensors) -> Expectations:
+        assert self._output is not None
+        used = trace.header.embedded
+        oracle = replace(self._oracle, fixture=with_embeddings(self._oracle.fixture))
+        tokens, weights = oracle.fixture.tokens, oracle.fixture.outer_weights
+        assert tokens is not None
+        ids = {"word": tokens.input_ids, "position": tokens.position_ids}
+        if used.get("token_type"):
+            ids["token_type"] = tokens.token_type_ids * used.get("token_type_ids", False)
+        exact, honest = Exact(), Honest(oracle.dtype)
+        embedded = oracle.embed(ids, weights, exact), oracle.embed(ids, weights, honest)
+        expectations = {Key(EMBEDDINGS, FORWARD, "embeddings.output"): expect(*embedded, oracle.dtype)}
+        if used.get("pooler") and oracle.fixture.mask[:, 0].any():
+            pooled = oracle.pool(self._output.exact, weights, exact)
+            expectations[Key(oracle.depth, FORWARD, "pooler.output")] = expect(
+                pooled, oracle.pool(self._output.honest, weights, honest), oracle.dtype
+            )
+        return expectations
+
+    @cached_property
+    def _inputs(self) -> list[_Twins]:
+        """Only these are kept for the whole stack. Each layer is computed again on the way back."""
+        oracle = self._oracle
+        inputs = [_Twins.of(oracle.real_rows(oracle.fixture.hidden_states))]
+        for index in range(oracle.depth - 1):
+            layer, x = oracle.layer(index), inputs[-1]
+            inputs.append(_Twins(layer.forward(x.exact)[0], oracle.honest(layer).forward(x.honest)[0]))
+        return inputs
+
+    def _forward_chain(self) -> Iterator[Expectations]:
+        x = _Twins.of(self._oracle.real_rows(self._oracle.fixture.hidden_states))
+        for index in range(self._oracle.depth):
+            expectations, x, _ = self._evaluate(index, x, None)
+            self._output = x
+            yield self._as_chain(index, expectations)
+
+    def _chain(self) -> Iterator[Expectations]:
+        if self._forward_only:
+            yield from self._forward_chain()
+            return
+        gradient: _Twins | None = _Twins.of(self._oracle.real_rows(self._oracle.fixture.output_gradient))
+        for index in reversed(range(self._oracle.depth)):
+            expectations, output, gradient = self._evaluate(index, self._inputs[index], gradient)
+            self._output = self._output or output
+            yield self._as_chain(index, expectations)
+            expectations.clear()
+
+    def _as_chain(self, index: int, expectations: Expectations) -> Expectations:
+        if key := _overflowing(expectations):
+            raise InputError(
+                f"{self._oracle.fixture.source}: even a correct computation overflows {self._oracle.dtype}, "
+                f"at {key}. Use a wider --dtype, or a fixture with smaller values."
+            )
+        if index == self._oracle.depth - 1:
+            expectations[Key(index, FORWARD, "encoder.output")] = expectations[Key(index, FORWARD, "output")]
+        if index == 0 and not self._forward_only:
+            expectations[Key(0, BACKWARD, "encoder.input")] = expectations[Key(0, BACKWARD, "input")]
+        return expectations
+
+    def _given(self, trace: Tensors, layer: int) -> list[np.ndarray]:
+        """The input, and the gradient if there is one, on which a trace shows this layer."""
+        case, fixture = isolated_case(trace), self._oracle.fixture
+        x = layer_input(trace, case, layer)
+        if x is None and layer == 0:
+            x = cast(fixture.hidden_states[fixture.mask == 1], self._oracle.dtype)
+        shape = (int(fixture.mask.sum()), fixture.config.hidden_size)
+        given = []
+        for array in (x, None if self._forward_only else layer_gradient(trace, case, layer)):
+            if array is None or array.shape != shape or not np.isfinite(array).all():
+                break
+            given.append(array)
+        return given
+
+    def _evaluate(
+        self, index: int, x: _Twins, dy: _Twins | None
+    ) -> tuple[Expectations, _Twins, _Twins | None]:
+        oracle = self._oracle
+        exact: dict[Key, Array] = {}
+        expectations: Expectations = {}
+
+        def keep(direction: str, name: str, value: Array) -> Array:
+            if name not in UNSEEN:
+                exact[Key(index, direction, name)] = value
+            return value
+
+        def measure(direction: str, name: str, value: Array) -> Array:
+            if (key := Key(index, direction, name)) in exact:
+                expectations[key] = expect(exact[key], value, oracle.dtype, summed_terms(key, exact))
+            return value
+
+        layer = oracle.layer(index)
+        y, dx = _run(replace(layer, tap=keep), x.exact, dy and dy.exact)
+        release_memory(oracle.xp)
+        honest_y, honest_dx = _run(replace(oracle.honest(layer), tap=measure), x.honest, dy and dy.honest)
+        release_memory(oracle.xp)
+        return expectations, _Twins(y, honest_y), dy and _Twins(dx, honest_dx)
+
+
+class ModelYardstick:
+    """The user's reference model: in float64 it gives the values, and in the tested dtype the allowances."""
+
+    def __init__(self, exact: Tensors, honest: Tensors) -> None:
+        self._exact, self._honest, self._dtype = exact, honest, honest.header.dtype
+
+    def feeds(self) -> Iterator[tuple[Key, np.ndarray]]:
+        for key in self._exact.keys(CHAIN):
+            if (key.direction, key.name) in ((FORWARD, "input"), (BACKWARD, "output")):
+                yield key, cast(self._exact.read(CHAIN, key), self._dtype)
+
+    def stack(self, case: str) -> Iterator[Expectations]:
+        for layer in sorted({key.layer for key in self._exact.keys(case)}):
+            yield self._expectations(case, case, layer)
+
+    def isolated(self, layer: int, traces: Mapping[str, Tensors]) -> Iterator[tuple[Expectations, list[str]]]:
+        # The feeds are the float64 chain's values, rounded. The honest run was fed the same, so the
+        # allowance takes in that rounding.
+        fed = [name for name, trace in traces.items() if isolated_case(trace) == ISOLATED]
+        yield self._expectations(CHAIN, ISOLATED, layer), fed
+
+    def ends(self, trace: Tensors) -> Expectations:
+        return {}  # They are part of the chain.
+
+    def _expectations(self, exact_case: str, honest_case: str, layer: int) -> Expectations:
+        keys = self._exact.keys(exact_case) & self._honest.keys(honest_case)
+        exact = {key: self._exact.read(exact_case, key) for key in keys if key.layer == layer}
+        expectations = {
+            key: expect(
+                value, upload(self._honest.read(honest_case, key), np), self._dtype, summed_terms(key, exact)
+            )
+            for key, value in exact.items()
+            if key.name != PADDING
+        }
+        if key := _overflowing(expectations):
+            raise InputError(
+                f"The reference {self._honest.header.target} gives NaN or infinity, at {key}. "
+                "Mend it, or use a wider --dtype."
+            )
+        return expectations
+
+
+def isolated_case(trace: Tensors) -> str:
+    """Where a layer could not be fed, it is judged on the input and gradient that the chain gave it."""
+    return ISOLATED if trace.keys(ISOLATED) else CHAIN
+
+
+def _run(layer: Layer, x: Array, dy: Array | None) -> tuple[Array, Array | None]:
+    y, saved = layer.forward(x)
+    return y, None if dy is None else layer.backward(saved, dy)
+
+
+def _overflowing(expectations: Expectations) -> Key | None:
+    keys = [key for key, expected in expectations.items() if not math.isfinite(expected.allowance.atol)]
+    return min(keys, key=lambda key: key.order, default=None)
