@@ -184,8 +184,8 @@ def adopt_names(
 ) -> None:
     """Rename one layer's entries of a state dict, in place, from any of upstream's names to those of `slots`.
 
-    `join` makes a QKV weight or bias from its three parts, and `split` does the reverse. What is incomplete is
-    left as it is, for the framework to report.
+    `join` makes a QKV weight or bias from its three parts, and `split` does the reverse. What is incomplete
+    is left as it is, for the framework to report.
     """
     for kind in (0, 1):
         found = {

@@ -51,7 +51,8 @@ def key_mask(mask: Buffer, batch: tuple[int, ...] | None = None) -> Buffer:
     if not 2 <= len(shape) <= 4 or set(shape[1:-1]) - {1} or batch not in (None, (shape[0], shape[-1])):
         count, length = batch or ("batch", "length")
         raise ValueError(
-            f"attention_mask has shape {list(shape)}, expected [{count}, {length}] or [{count}, 1, 1, {length}]"
+            f"attention_mask has shape {list(shape)}, "
+            f"expected [{count}, {length}] or [{count}, 1, 1, {length}]"
         )
     strides = mask.strides and (mask.strides[0], mask.strides[-1])
     return Buffer(mask.pointer, (shape[0], shape[-1]), mask.dtype, mask.owner, mask.device, strides)
@@ -63,8 +64,8 @@ def _judge(census: np.ndarray, size: int, dtype: str, either: bool) -> int:
     if not (either and is_float(dtype)):
         if hidden or others:
             raise ValueError(
-                f"attention_mask ({dtype}) holds values other than 0 and 1. Here it must be 1 for a token and "
-                "0 for padding; for an additive mask, pass `mask == 0`"
+                f"attention_mask ({dtype}) holds values other than 0 and 1. Here it must be 1 for a token "
+                "and 0 for padding; for an additive mask, pass `mask == 0`"
             )
     elif others or (ones and hidden):
         raise SoftMaskError(

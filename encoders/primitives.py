@@ -111,9 +111,9 @@ class Attention(Operation):
         plans = [packing.planned(table, count) for table, count in zip(tables, rows, strict=False)]
         shape = rows[0], query.count * query.size
         d_context = as_float(ctx, "the context's gradient", d_results[0], self.dtype).reshape(*shape)
-        gradients: list[Buffer | None] = []
+        gradients: list[Buffer] = []
         into: list[Heads] = []
-        for tensor, parts in self._joined(inputs):
+        for _, parts in self._joined(inputs):
             gradients.append(gradient := ctx.empty((rows[len(into) > 0], parts * shape[1]), self.dtype))
             into += split_heads(gradient, query.count, parts, self.interleaved)
         tensors = d_context, context.reshape(*shape), statistics, query, key, value

@@ -78,7 +78,7 @@ class Tape(Bridge):
 
 @dataclass(frozen=True)
 class WholeEncoder(Operation):
-    """(hidden states, mask or None, *every layer's weights) -> the encoder's list. Backward runs forward again."""
+    """(hidden states, mask or None, *every layer's weights) -> the encoder's list."""
 
     specs: tuple[LayerSpec, ...]
     training: tuple[bool, ...]

@@ -11,10 +11,12 @@ from typing import Any
 
 import numpy as np
 import paddle
-from paddle.base import core, framework
+from paddle.base import framework
 
 from bert_parity.kernels.buffer import NUMPY_DTYPES, Buffer
 from bert_parity.kernels.context import Context
+
+core: Any = paddle.base.core  # its stubs leave out what only GPU builds have
 
 DTYPES: dict[str, Any] = {name: getattr(paddle, name) for name in NUMPY_DTYPES}
 _NAMES = {dtype: name for name, dtype in DTYPES.items()}
@@ -87,7 +89,7 @@ def stream_on(device: int | None) -> int:
 
 def context_on(device: int | None) -> Context:
     # Paddle allocates on its current card, whichever one the place names.
-    if device is not None and core.get_cuda_current_device_id() != device and current_device() != device:
+    if device is not None and current_device() != device:
         raise ValueError(f'the input is on gpu:{device}; call paddle.set_device("gpu:{device}") first')
     return Context(_allocator(device), device, stream_on(device))
 

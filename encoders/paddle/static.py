@@ -66,7 +66,7 @@ class _Passes:
         return self.operation.forward(*self._unpack(ctx, buffers))
 
     def backward(self, ctx: Context, buffers: Sequence[Any], wanted: Wanted) -> list[Buffer | None]:
-        """`buffers` goes on with the results' gradients. `wanted` has an entry for each tensor in the graph."""
+        """`buffers` goes on with the results' gradients. `wanted` has an entry for each graph tensor."""
         tensors, d_results = buffers[: len(wanted)], buffers[len(wanted) :][: self.operation.differentiable]
         call, inputs = self._unpack(ctx, tensors)
         dtypes = iter(wanted)
@@ -128,7 +128,7 @@ def _python_op(
 
     _registered.append((infer, compute))
     # What `paddle.static.register_op` calls. That decorator needs a named argument for every tensor.
-    return paddle._C_ops._run_python_op(
+    return paddle._C_ops._run_python_op(  # type: ignore[attr-defined]
         *tensors,
         name=f"bert_parity_{next(_serial)}",
         input_names=[f"in{index}" for index in range(len(tensors))],

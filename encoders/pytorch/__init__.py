@@ -1,6 +1,22 @@
 """The fused BERT encoder for PyTorch."""
 
+from typing import TypeVar
+
+import torch
+
 from bert_parity.encoders.pytorch.encoder import BertEncoder, BertLayer
 from bert_parity.fixtures.config import BertConfig
 
-__all__ = ["BertConfig", "BertEncoder", "BertLayer"]
+__all__ = ["BertConfig", "BertEncoder", "BertLayer", "fuse_hugging_face"]
+
+_Model = TypeVar("_Model", bound=torch.nn.Module)
+
+
+def fuse_hugging_face(model: _Model, *, compute_dtype: torch.dtype | str | None = None) -> _Model:
+    """Make a Hugging Face BERT, RoBERTa or XLM-RoBERTa model run on the fused kernels, in place.
+
+    It keeps its parameters and their names. Padded rows of its outputs become zeros.
+    """
+    from bert_parity.encoders.pytorch import huggingface  # the one module that needs `transformers`
+
+    return huggingface.fuse(model, compute_dtype)

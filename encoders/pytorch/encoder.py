@@ -65,7 +65,7 @@ def layer_weights(layer: nn.Module, slots: Sequence[Slot]) -> list[torch.Tensor]
             owner = owner._modules[name]
         if slot.weight == "weight" and not isinstance(owner, (nn.Linear, nn.LayerNorm)):
             raise TypeError(
-                f"{'.'.join(slot.path)} is a {type(owner).__name__}, whose forward the fused layer would skip. "
+                f"{'.'.join(slot.path)} is a {type(owner).__name__}, which the fused layer would not call. "
                 "Merge adapters into the weights, and wrap whole layers only"
             )
         tensors += [getattr(owner, slot.weight), getattr(owner, slot.bias)]
@@ -198,7 +198,7 @@ class BertEncoder(nn.Module):
         *,
         dropout_key: int | torch.Tensor | None = None,
     ) -> list[torch.Tensor]:
-        """`forward` for [T, H] packed rows and their [B + 1] cumulative lengths. It never waits for the device.
+        """`forward` for [T, H] packed rows and their [B + 1] cumulative lengths, with no wait for the GPU.
 
         Rows after `offsets[-1]` are spare: they must be finite, and give zeros.
         """
@@ -208,7 +208,7 @@ class BertEncoder(nn.Module):
         return self._call(tokens, offsets, "offsets", outputs, checkpoint_activations, dropout_key)
 
     def capture(self, hidden_states: torch.Tensor, attention_mask: torch.Tensor | None = None) -> Replay:
-        """Record inference on batches of this shape as a CUDA graph, and return the callable that replays it."""
+        """Record inference on batches of this shape as a CUDA graph, and return what replays it."""
         return Replay(self, hidden_states, attention_mask)
 
     def _call(
@@ -221,7 +221,7 @@ class BertEncoder(nn.Module):
         dropout_key: Any,
     ) -> list[torch.Tensor]:
         layers = list(self.layer)
-        request = Request(convention, outputs, compute_dtype(self.compute_dtype, hidden), bool(recompute))
+        request = Request(convention, outputs, compute_dtype_for(self.compute_dtype, hidden), bool(recompute))
         return _encode(
             self._blueprint,
             layers,
@@ -232,7 +232,7 @@ class BertEncoder(nn.Module):
         )
 
 
-def compute_dtype(chosen: torch.dtype | str | None, hidden: torch.Tensor) -> str:
+def compute_dtype_for(chosen: torch.dtype | str | None, hidden: torch.Tensor) -> str:
     if chosen is None:
         return BRIDGE.compute_dtype(hidden)
     return checked_dtype(chosen if isinstance(chosen, str) else dtype_name(chosen))

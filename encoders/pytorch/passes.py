@@ -28,4 +28,4 @@ def run_backward(
     d_buffers = buffers_of(d_results)
     call = _call(d_buffers[0].device, key)
     gradients = operation.backward(call, buffers_of(inputs), buffers_of(saved), d_buffers, wanted)
-    return [gradient and tensor_of(gradient) for gradient in wanted_gradients(gradients, wanted)]
+    return [None if found is None else tensor_of(found) for found in wanted_gradients(gradients, wanted)]
