@@ -110,7 +110,7 @@ class _ForeignStream(NamedTuple):
 
 
 @functools.cache
-def _module(source: Program, device: int) -> Any:
+def load_program(source: Program, device: int) -> Any:
     """A cupy.RawModule from our own cubin: CuPy's compiler would flush denormals to zero."""
     with tempfile.TemporaryDirectory() as scratch:
         path = Path(scratch, "kernels.cubin")
@@ -128,7 +128,7 @@ def _raw_kernel(kernel: Kernel, device: int) -> Any:
             f"{kernel.entry} needs {kernel.shared} bytes of shared memory in this dtype and size, "
             f"but CUDA device {device} has {limit}; use float16 or bfloat16"
         )
-    loaded = _module(kernel.program, device).get_function(kernel.entry)
+    loaded = load_program(kernel.program, device).get_function(kernel.entry)
     loaded.max_dynamic_shared_size_bytes = kernel.shared
     return loaded
 

@@ -1,0 +1,32 @@
+"""The table of suites."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+from collections.abc import Callable, Iterable
+
+from benchmarks.case import Case
+
+DTYPES = ("float16", "bfloat16")
+
+# Name: (module, function, its arguments...). Those that need the most memory come last, when the others
+# have left the card.
+SUITES: dict[str, tuple[str, ...]] = {
+    **{
+        f"layer-{model}-{lengths}-{dtype}": ("layer", "cases", model, lengths, dtype)
+        for model, lengths in (("large", "full"), ("large", "wikipedia"), ("base", "wikipedia"))
+        for dtype in DTYPES
+    },
+    **{f"attention-{dtype}": ("attention", "cases", dtype) for dtype in DTYPES},
+    "operations": ("operations", "cases"),
+    "serving": ("serving", "cases"),
+    "processes": ("processes", "cases"),
+    "stack": ("scaling", "stack_cases"),
+    "scaling": ("scaling", "cases"),
+}
+
+
+def load_suite(name: str) -> Callable[[], Iterable[Case]]:
+    module, function, *arguments = SUITES[name]
+    return functools.partial(getattr(importlib.import_module(f"benchmarks.{module}"), function), *arguments)
