@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 import paddle
-from paddle.base import framework
 
 from bert_parity.kernels.buffer import NUMPY_DTYPES, Buffer
 from bert_parity.kernels.context import Context
@@ -29,7 +28,7 @@ def dtype_name(dtype: Any) -> str:
 
 
 def current_place() -> Any:
-    return framework._current_expected_place()
+    return place_of(current_device())
 
 
 def place_of(device: int | None) -> Any:
@@ -116,7 +115,13 @@ def to_numpy(tensor: Any) -> np.ndarray:
 
 
 def set_parameter(parameter: Any, array: np.ndarray) -> None:
-    """`set_value` for an array of any float dtype, which NumPy rounds to the parameter's."""
+    """`set_value` for an array of any float dtype, which NumPy rounds to the parameter's.
+
+    In a static graph this writes to the global scope, so run the startup program first.
+    """
     if list(array.shape) != list(parameter.shape):
         raise ValueError(f"{parameter.name} has shape {list(parameter.shape)}, not {list(array.shape)}")
-    parameter.get_tensor().set(paddle_array(array, dtype_name(parameter.dtype)), current_place())
+    holder = parameter if paddle.in_dynamic_mode() else paddle.static.global_scope().find_var(parameter.name)
+    if holder is None:
+        raise ValueError(f"{parameter.name} is not in the global scope; run the startup program first")
+    holder.get_tensor().set(paddle_array(array, dtype_name(parameter.dtype)), current_place())

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import paddle
-from paddle.base import core, unique_name
+from paddle.base import core, framework, unique_name
+from paddle.base.dygraph.tracer import Tracer
 from paddle.jit.dy2static.py_layer import StaticPyLayerContext
 
 from bert_parity.encoders.operation import Call, Layout, Operation, Wanted
@@ -121,7 +122,8 @@ def _python_op(
         )
 
     def compute(*given: Any) -> tuple[Any, ...]:
-        with paddle.base.dygraph.guard():
+        # Not `dygraph.guard`, which also swaps the default programs: ops run on several threads at once.
+        with framework._dygraph_guard(Tracer()):
             buffers = memory.buffers_of(given)
             outputs = run(memory.context_on(buffers[0].device), buffers)
             return tuple(memory.tensor_of(output) for output in outputs if output is not None)
@@ -156,12 +158,13 @@ def _append_pylayer(passes: _Passes, tensors: list[Any], layouts: Sequence[Layou
         given = [
             *(handed.saved_tensor() if handed else tensors),
             *d_results[: passes.operation.differentiable],
+            *([] if handed else results[:1]),  # not read, but it makes backward wait for forward
         ]
         found = iter(_python_op(lambda ctx, buffers: passes.backward(ctx, buffers, wanted), given, d_layouts))
         return [next(found) if dtype else None for dtype in wanted]
 
-    results = paddle.static.nn.static_pylayer(forward, tensors, backward)
-    return list(results) if isinstance(results, list | tuple) else [results]
+    results = paddle.utils.flatten(paddle.static.nn.static_pylayer(forward, tensors, backward))
+    return results
 
 
 # Paddle 2.6
@@ -186,12 +189,15 @@ def _lod_buffer(ctx: Context, tensor: Any) -> Buffer:
     return buffer if ctx.device is None else ctx.upload(buffer.array())
 
 
-def _py_func(run: Callable[[Context, list[Any]], Sequence[Buffer | None]]) -> Callable[..., list[Any]]:
+def _py_func(
+    run: Callable[[Context, list[Any]], Sequence[Buffer | None]], unread: int = -1
+) -> Callable[..., Any]:
     device = memory.current_device()
 
     def compute(*given: Any) -> list[Any]:
         ctx = _lod_context(device)
-        outputs = run(ctx, [None if tensor is None else _lod_buffer(ctx, tensor) for tensor in given])
+        tensors = (tensor for index, tensor in enumerate(given) if index != unread)
+        outputs = run(ctx, [None if tensor is None else _lod_buffer(ctx, tensor) for tensor in tensors])
         if device is not None:  # the executor takes a Python op to be finished when it returns
             ctx.download(ctx.empty((1,), "int32"))
         for output in filter(None, outputs):
@@ -211,10 +217,11 @@ def _append_py_func(passes: _Passes, tensors: list[Any], layouts: Sequence[Layou
     ]
     # All of them, because a program may change `stop_gradient` until its backward ops are appended.
     wanted = [_float_dtype(tensor) for tensor in tensors]
-    backward = _py_func(lambda ctx, buffers: passes.backward(ctx, buffers, wanted))
+    # Backward is also given the first result, only so that it waits for forward.
+    backward = _py_func(lambda ctx, buffers: passes.backward(ctx, buffers, wanted), unread=len(tensors))
     differentiable = passes.operation.differentiable > 0
     paddle.static.py_func(
-        _py_func(passes.forward), tensors, results, backward if differentiable else None, results
+        _py_func(passes.forward), tensors, results, backward if differentiable else None, results[1:]
     )
     return results
 

@@ -41,7 +41,7 @@ def build(make_config):
         encoder, random = BertEncoder(make_config(dropout, **changes), dtype=dtype), np.random.default_rng(1)
         for name, parameter in encoder.named_parameters():
             gain = len(parameter.shape) == 1 and name.endswith("weight")
-            set_parameter(parameter, random.normal(gain, 0.15, parameter.shape))
+            set_parameter(parameter, random.normal(gain, 0.15, parameter.shape).astype(np.float32))
         return encoder
 
     return make

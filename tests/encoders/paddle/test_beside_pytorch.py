@@ -90,6 +90,7 @@ def test_the_mlperf_comparison_script(torch_device, same):
     paddle.set_default_dtype(np.float16)
     ours = NewBertEncoder(config)
     set_paddle_weights(ours.layers[0], weights)
+    state = {name: value.numpy() for name, value in ours.state_dict().items()}
     same([ours(paddle.to_tensor(x), paddle.to_tensor(mask))[-1].numpy()], expected)
 
     paddle.enable_static()
@@ -100,7 +101,7 @@ def test_the_mlperf_comparison_script(torch_device, same):
             paddle.static.data("x", x.shape, "float16"), paddle.static.data("mask", mask.shape, "int32")
         )
         executor.run(startup)
-        set_paddle_weights(ours.layers[0], weights)
+        assert ours.set_state_dict(state) == ([], [])
         same(executor.run(main, {"x": x, "mask": mask}, output[-1:]), expected)
 
 

@@ -18,10 +18,11 @@ pytestmark = pytest.mark.paddle
 
 def stock_twin(encoder):
     """Paddle's own encoder with the same weights, and where each of our parameters lies in it."""
-    layer = paddle.nn.TransformerEncoderLayer(64, 2, 96, dropout=0.0, activation="gelu", layer_norm_eps=1e-12)
+    layer = paddle.nn.TransformerEncoderLayer(64, 2, 96, dropout=0.0, activation="gelu")
     stock, parts = paddle.nn.TransformerEncoder(layer, 2), []
     for layer in stock.layers:
         attention = layer.self_attn
+        layer.norm1._epsilon = layer.norm2._epsilon = 1e-12
         projections = attention.q_proj, attention.k_proj, attention.v_proj
         parts += [[module.weight for module in projections], [module.bias for module in projections]]
         for module in (attention.out_proj, layer.norm1, layer.linear1, layer.linear2, layer.norm2):

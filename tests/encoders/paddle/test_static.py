@@ -3,7 +3,7 @@ import paddle
 import pytest
 
 from bert_parity.encoders.paddle import BertEncoder, functional
-from bert_parity.encoders.paddle.memory import to_numpy, to_tensor
+from bert_parity.encoders.paddle.memory import set_parameter, to_numpy, to_tensor
 from bert_parity.encoders.paddle.program import EncoderProgram
 from bert_parity.encoders.recording import recording
 from bert_parity.kernels.buffer import NUMPY_DTYPES
@@ -93,12 +93,26 @@ def test_a_clone_for_test_has_no_dropout(make_config, arrays, device, programs):
     assert np.array_equal(first, second) and first.any()
 
 
+def test_set_parameter_loads_a_program_of_ones_own(build, arrays, step, same):
+    dynamic = build()
+    expected, weights = step(dynamic, *arrays), [to_numpy(parameter) for parameter in dynamic.parameters()]
+    paddle.enable_static()
+    main, startup, executor = paddle.static.Program(), paddle.static.Program(), paddle.static.Executor()
+    with paddle.static.program_guard(main, startup), paddle.static.scope_guard(paddle.static.Scope()):
+        encoder = BertEncoder(dynamic.config)
+        outputs = encoder(*inputs())
+        with pytest.raises(ValueError, match="startup program"):
+            set_parameter(encoder.parameters()[0], weights[0])
+        executor.run(startup)
+        for parameter, weight in zip(encoder.parameters(), weights, strict=True):
+            set_parameter(parameter, weight)
+        same(executor.run(main, {"hidden": arrays[0], "mask": arrays[1]}, outputs), expected[:1])
+
+
 def test_backward_drops_what_forward_dropped(build, arrays):
     program = program_of(build(0.5), training=True)
     for _ in range(2):
-        seen = {}
-        with recording(lambda *event, seen=seen: seen.update({event[:3]: event[3]})):
-            outcome = program.run(*arrays)
+        outcome = program.run(*arrays)
         # This gradient depends on the output that backward computed for itself.
         names = (f"layers.1.output.layer_norm.{name}" for name in ("weight", "bias"))
         gain, bias = map(program.get_parameter, names)
@@ -118,9 +132,11 @@ def test_an_optimiser_trains_a_program_with_layers_around_the_encoder(make_confi
     paddle.optimizer.Adam(0.01).minimize(loss)
     executor.run(startup)
     feed = dict(zip(("hidden", "mask", "target"), arrays, strict=True))
-    read = lambda: [
-        np.array(paddle.static.global_scope().find_var(x.name).get_tensor()) for x in main.all_parameters()
-    ]
+
+    def read():
+        names = [parameter.name for parameter in main.global_block().all_parameters()]
+        return [np.array(paddle.static.global_scope().find_var(name).get_tensor()) for name in names]
+
     before = read()
     losses = [executor.run(main, feed, [loss])[0] for _ in range(8)]
     assert losses[-1] < 0.7 * losses[0] and not any(map(np.array_equal, before, read()))
@@ -178,8 +194,9 @@ def test_the_functional_ops_convert(arrays, step, close):
         close(actual, wanted)
 
 
-def test_a_bad_mask_fails_the_run_and_not_the_process(build, arrays):
+def test_a_bad_mask_fails_the_run_and_not_the_process(build, arrays, capfd):
     program, (hidden, mask, _) = program_of(build()), arrays
-    with pytest.raises(Exception, match="other than 0 and 1"):
+    with pytest.raises((ValueError, RuntimeError, SystemError)) as raised:
         program.run(hidden, mask * 2)
+    assert "other than 0 and 1" in str(raised.value) + capfd.readouterr().err  # Paddle 3 prints the cause
     assert program.run(hidden, mask).output.any()
