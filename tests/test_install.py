@@ -61,7 +61,9 @@ def test_the_wheel_holds_every_source_file_and_nothing_else(source, wheel):
     ("origin", "order"), [("wheel", ("paddle", "torch")), ("git", ("torch", "paddle"))], ids=["wheel", "git"]
 )
 def test_a_fresh_install_checks_with_one_framework_and_then_both(request, tmp_path, origin, order):
-    url = request.getfixturevalue("wheel").as_uri() if origin == "wheel" else f"git+{ROOT.as_uri()}"
+    # Older releases of pip take `name @ URL` only if the URL has a host.
+    clone = ROOT.as_uri().replace("file://", "git+file://localhost")
+    url = request.getfixturevalue("wheel").as_uri() if origin == "wheel" else clone
     run(sys.executable, "-m", "venv", "env", cwd=tmp_path)
     programs, expected = tmp_path / "env" / "bin", set()
     for framework in order:
