@@ -74,7 +74,7 @@ def _paddle(fixture: Fixture, key: int) -> Harness:
 
 
 def _time_loading() -> list[float]:
-    """From now on, note the seconds that each program takes to compile, or to come from the cache, and load."""
+    """From now on, note the seconds that each program takes to compile or come from the cache, and load."""
     spent, load = [], runtime.load_program
 
     def timed(*arguments: Any) -> Any:

@@ -46,7 +46,7 @@ def test_the_real_rate_is_close_to_the_asked_and_the_scale_matches_it():
     for rate in np.linspace(0, 1, 1001):
         kept = 1 - threshold(rate) / 256
         assert abs(kept - (1 - rate)) <= 0.002
-        assert keep_scale(rate) * kept == pytest.approx(kept > 0)
+        assert keep_scale(rate) * kept == pytest.approx(1 if kept else 0)
 
 
 @pytest.mark.parametrize("draw", [hidden, attention])

@@ -1,0 +1,114 @@
+"""Every kernel compiles, without a GPU. The programs are those that the ops really ask for."""
+
+import re
+import shutil
+import subprocess
+
+import pytest
+
+from bert_parity.kernels import context, ops
+from bert_parity.kernels.buffer import Buffer, split_heads
+from bert_parity.kernels.cuda import compiler, runtime, tensor_map
+from bert_parity.kernels.dropout import Dropout
+from bert_parity.kernels.epilogue import ACTIVATIONS
+
+pytest.importorskip("cuda.bindings.nvrtc", reason="needs cuda-bindings and NVRTC")
+
+SHARED_LIMITS = {"sm_80": 163 * 1024, "sm_90a": 227 * 1024}
+
+
+def nothing(shape, dtype):
+    return Buffer(2**30, tuple(shape), dtype, device=0)
+
+
+@pytest.fixture
+def kernels_of(monkeypatch):
+    """The kernels that `workload(ctx)` would launch on a card."""
+
+    def collect(architecture, workload):
+        launched = set()
+        hopper = architecture == "sm_90a"
+        monkeypatch.setattr(context, "backend_name", lambda _: "cuda-hopper" if hopper else "cuda-portable")
+        monkeypatch.setattr(runtime, "card", lambda _: runtime.Card(90 if hopper else 80, 132))
+        monkeypatch.setattr(runtime.Queue, "launch", lambda _, kernel, *rest: launched.add(kernel))
+        monkeypatch.setattr(tensor_map, "_encode", lambda *_: bytes(tensor_map.MAP_BYTES))
+        workload(context.Context(nothing, 0))
+        return launched
+
+    return collect
+
+
+def attend(ctx, dtype, size, rows=300, count=3, mask=None, rate=0.1):
+    heads, sequences = (
+        split_heads(nothing((rows, 48 * size), dtype), 16, 3),
+        ops.uniform_sequences(ctx, count, rows // count),
+    )
+    options = {"mask": mask, "dropout": Dropout(rate, 1)}
+    out, statistics = ops.attention(ctx, *heads, sequences, **options)
+    ops.attention_gradient(ctx, out, out, statistics, *heads, sequences, into=heads, **options)
+
+
+def train(ctx, dtype="float16", width=1024, rows=300, count=3):
+    """What a layer's training step launches."""
+    x, weight, bias = nothing((rows, width), dtype), nothing((width, width), dtype), nothing((width,), dtype)
+    ops.linear(ctx, x, weight, bias, dropout=Dropout(0.1, 1), residual=x)
+    ops.linear(ctx, x, weight, bias, activation="gelu_erf")
+    ops.linear_input_gradient(ctx, x, weight, residual=x)
+    ops.linear_input_gradient(ctx, x, weight, activation="gelu_erf", preactivation=x)
+    ops.linear_weight_gradient(ctx, x, x)
+    ops.layer_norm_gradient(ctx, x, x, ops.layer_norm(ctx, x, bias, bias, 1e-12).statistics, bias)
+    attend(ctx, dtype, width // 16, rows, count)
+
+
+def everything(ctx):
+    train(ctx)
+    train(ctx, "float32", width=2048)
+    train(ctx, "bfloat16", width=426)
+    attend(ctx, "bfloat16", 64, rate=0.0)
+    attend(ctx, "float16", 64, mask=nothing((3, 1, 1, 100), "float32"))
+    x = ops.convert(ctx, nothing((8, 64), "float32"), "bfloat16")
+    ops.linear(ctx, x, x, activation="swish", residual=nothing((8, 8), "bfloat16"))
+    ops.gather_rows(ctx, x, ops.index_mask(ctx, nothing((2, 4), "bool")).to_packed)
+    for activation in ACTIVATIONS:
+        ops.elementwise(ctx, x, activation=activation)
+        ops.elementwise(ctx, x, activation=activation, derivative_at=x)
+
+
+@pytest.mark.parametrize("architecture", SHARED_LIMITS)
+def test_every_kernel_compiles_and_the_main_ones_do_not_spill(kernels_of, architecture):
+    kernels, main = kernels_of(architecture, everything), {k.program for k in kernels_of(architecture, train)}
+    for source in {kernel.program for kernel in kernels}:
+        cubin, report = compiler.compile_program(source, architecture)
+        for kernel in kernels:
+            assert kernel.program != source or f"'{kernel.entry}'" in report
+        assert cubin.startswith(b"\x7fELF")
+        assert not re.search("Performance Loss|warning", report), report
+        assert source not in main or not re.search(r"[1-9]\d* bytes spill", report), report
+    assert max(kernel.shared for kernel in kernels) <= SHARED_LIMITS[architecture]
+
+
+def test_the_workload_reaches_every_file(kernels_of):
+    reached = {k.program.file for architecture in SHARED_LIMITS for k in kernels_of(architecture, everything)}
+    assert reached == {path.stem for path in compiler.SOURCES.glob("*.cu")}
+
+
+@pytest.mark.parametrize("architecture", SHARED_LIMITS)
+def test_a_new_batch_shape_compiles_nothing(kernels_of, architecture):
+    def programs(rows, count):
+        return {k.program for k in kernels_of(architecture, lambda ctx: train(ctx, rows=rows, count=count))}
+
+    first = programs(128, 1)
+    for rows, count in ((1, 1), (1024, 8), (14336, 56), (28672, 56), (28672, 7), (286720, 560)):
+        assert programs(rows, count) == first
+
+
+@pytest.mark.skipif(not shutil.which("cuobjdump"), reason="needs cuobjdump")
+def test_hopper_kernels_use_its_tensor_cores(kernels_of, tmp_path):
+    sources = {
+        k.program for k in kernels_of("sm_90a", train) if re.match("attention|product|weight", k.entry)
+    }
+    assert len(sources) >= 8
+    for source in sources:
+        (tmp_path / "k.cubin").write_bytes(compiler.cached_cubin(source, "sm_90a"))
+        listing = subprocess.check_output(["cuobjdump", "-sass", tmp_path / "k.cubin"], text=True)
+        assert "HGMMA" in listing and "UTMALDG" in listing and " HMMA" not in listing

@@ -1,0 +1,119 @@
+"""The whole layer on a GPU: repeats, streams, threads, staging and sizes past 32 bits."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from bert_parity.encoders.layer import Batch, LayerSpec, LayerWeights, layer_backward, layer_forward
+from bert_parity.kernels import ops
+from bert_parity.kernels.buffer import Buffer, split_heads
+from bert_parity.kernels.context import Context
+
+SPEC = LayerSpec(0, 4, "gelu_erf", 1e-12, 0.1, 0.1)
+LENGTHS = [512, 0, 77, 300, 129, 448] * 4
+
+
+def on_device(array):
+    return Buffer(array.data.ptr, array.shape, array.dtype.name, array, 0)
+
+
+def context_for(cupy, stream):
+    """Memory comes from CuPy's pool, which keeps streams apart while `stream` is current."""
+    return Context(lambda shape, dtype: on_device(cupy.empty(shape, dtype)), 0, stream.ptr)
+
+
+def draw_layer():
+    random, (h, i) = np.random.default_rng(1), (256, 1024)
+    shapes = [(3 * h, h), (3 * h,), (h, h), (h,), (h,), (h,), (i, h), (i,), (h, i), (h,), (h,), (h,)]
+    arrays = [random.normal(0, shape[1] ** -0.5 if shape[1:] else 1, shape) for shape in shapes]
+    arrays += [random.normal(size=(sum(LENGTHS), h)) for _ in range(2)]
+    return [array.astype(np.float16) for array in arrays] + [np.cumsum([0, *LENGTHS])]
+
+
+def step(ctx, buffers):
+    *weights, x, d_out, offsets = buffers
+    weights, batch = LayerWeights(*weights), Batch(ops.plan_sequences(ctx, offsets, x.shape[0]), 11)
+    out, saved = layer_forward(ctx, SPEC, weights, batch, x, save=True)
+    d_x, d_weights = layer_backward(ctx, SPEC, weights, batch, x, saved, d_out, dtypes=["float16"] * 12)
+    return [out, d_x, *d_weights]
+
+
+def joined(cupy, results):
+    return cupy.concatenate([result.owner.ravel() for result in results]).view(np.uint16)
+
+
+def test_a_thousand_repeats_give_the_same_bits_in_the_same_memory(gpu_rig):
+    cupy = gpu_rig.xp
+    ctx, pool = context_for(cupy, cupy.cuda.Stream.null), cupy.get_default_memory_pool()
+    buffers = [ctx.upload(array) for array in draw_layer()]
+    first, differing = joined(cupy, step(ctx, buffers)), cupy.zeros((), np.int64)
+    for repeat in range(1000):
+        differing += (joined(cupy, step(ctx, buffers)) != first).sum()
+        if repeat == 10:
+            used = pool.used_bytes()
+    assert pool.used_bytes() <= used
+    assert int(differing) == 0 and bool(cupy.isfinite(first.view(np.float16)).all())
+
+
+def test_two_threads_on_two_streams(gpu_rig):
+    cupy, buffers = gpu_rig.xp, [gpu_rig.put(array) for array in draw_layer()]
+    expected = b"".join(map(gpu_rig.bits, step(gpu_rig.ctx, buffers)))
+
+    def work(_):
+        with cupy.cuda.Stream(non_blocking=True) as stream:
+            results = [joined(cupy, step(context_for(cupy, stream), buffers)) for _ in range(20)]
+            return {result.get().tobytes() for result in results}
+
+    with ThreadPoolExecutor(2) as threads:
+        assert list(threads.map(work, range(2))) == [{expected}] * 2
+
+
+def test_staged_host_tensors_give_the_same_bits(gpu_rig):
+    arrays, staged = draw_layer(), Context()
+    assert staged.backend == f"{gpu_rig.ctx.backend}-staged"
+    direct = step(gpu_rig.ctx, [gpu_rig.put(array) for array in arrays])
+    for ours, theirs in zip(step(staged, [Buffer.of(array) for array in arrays]), direct, strict=True):
+        assert ours.array().tobytes() == gpu_rig.bits(theirs)
+
+
+def test_more_than_two_to_the_31_elements(gpu_rig):
+    """The same 64 rows, over and over, must give the same results at the far end as at the start."""
+    cupy, width, copies = gpu_rig.xp, 1024, 2**15 + 3
+    if cupy.cuda.runtime.memGetInfo()[0] < 36 * 2**30:
+        pytest.skip("needs 36 GB of free GPU memory")
+    ctx = context_for(cupy, cupy.cuda.Stream.null)
+    block, block64 = gpu_rig.normal("float16", 64, width)
+    (weight, _), (gain, _) = (
+        gpu_rig.normal("float16", width, width, scale=1 / 32),
+        gpu_rig.normal("float16", width),
+    )
+
+    def results(x):
+        rows = x.shape[0]
+        yield ops.linear(ctx, x, weight, gain, residual=x)[0]
+        yield ops.elementwise(ctx, x, activation="relu")
+        yield ops.gather_rows(ctx, x, on_device(cupy.arange(rows, dtype=np.int32)))
+        statistics = (normalized := ops.layer_norm(ctx, x, gain, gain, 1e-12)).statistics
+        yield normalized.out
+        yield ops.layer_norm_gradient(ctx, normalized.out, x, statistics, gain).summed
+        del normalized
+        heads, sequences = split_heads(x, 4, 4)[1:], ops.uniform_sequences(ctx, rows // 64, 64)
+        yield (attended := ops.attention(ctx, *heads, sequences))[0]
+        d_x = on_device(cupy.zeros(x.shape, np.float16))
+        ops.attention_gradient(
+            ctx, attended[0], *attended, *heads, sequences, into=split_heads(d_x, 4, 4)[1:]
+        )
+        yield d_x
+
+    large = on_device(cupy.tile(cupy.asarray(block64, np.float16), (copies, 1)))
+    assert large.size > 2**31
+    for small, big in zip(results(block), results(large), strict=True):
+        for end in (big.owner[:64], big.owner[-64:]):
+            gpu_rig.assert_close(end.get().astype(np.float64), gpu_rig.get(small), 2, "float16")
+    large.owner[:-64] = 0
+    d_weight, d_bias = ops.linear_weight_gradient(ctx, large, large)
+    gpu_rig.assert_close(d_weight, block64.T @ block64)
+    gpu_rig.assert_close(d_bias, block64.sum(axis=0))
+    del large, big, end
+    cupy.get_default_memory_pool().free_all_blocks()
