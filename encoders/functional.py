@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from bert_parity.encoders import packing
 from bert_parity.encoders.operation import Bridge, Tensor
-from bert_parity.encoders.packing import Packing
+from bert_parity.encoders.packing import Packing, index_mask, pad, unpad
 from bert_parity.encoders.primitives import Attention, DropoutAddNorm, Linear
 
 
@@ -106,9 +105,9 @@ class Functional:
         This waits for the device to count them. Inside a graph it gives batch * length rows instead, of
         which the spare ones are zero.
         """
-        index = packing.index_mask(self._bridge, mask, padded)
-        return packing.unpad(self._bridge, padded, index), index
+        packing = index_mask(self._bridge, mask, padded)
+        return unpad(self._bridge, padded, packing), packing
 
-    def pad(self, packed: Tensor, index: Packing) -> Tensor:
+    def pad(self, packed: Tensor, packing: Packing) -> Tensor:
         """The reverse of `unpad`, for rows of any width. Padded rows are zero."""
-        return packing.pad(self._bridge, packed, index)
+        return pad(self._bridge, packed, packing)

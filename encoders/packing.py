@@ -237,8 +237,11 @@ def planned(table: Buffer, rows: int) -> Sequences:
     return Sequences(table, (table.shape[0] - fixed) // (Sequences.table_size(1, rows) - fixed), rows)
 
 
-def score_mask(call: Call, mask: Buffer | None) -> Buffer | None:
-    """An additive [B, keys], [B, queries, keys] or [B, heads, queries, keys] mask as attention takes it."""
+def score_mask(call: Call, mask: Buffer | None, lengths: tuple[int, int] | None) -> Buffer | None:
+    """An additive [B, keys], [B, queries, keys] or [B, heads, queries, keys] mask as attention takes it.
+
+    `lengths` are the numbers of queries and keys, where the host knows them.
+    """
     if mask is None:
         return None
     if not is_float(mask.dtype):
@@ -248,8 +251,12 @@ def score_mask(call: Call, mask: Buffer | None) -> Buffer | None:
         )
     if not 2 <= len(mask.shape) <= 4:
         raise ValueError(f"the mask has shape {list(mask.shape)}, expected [batch, heads, queries, keys]")
-    mask = ops.convert(call.ctx, mask, "float32")
-    return mask.reshape(mask.shape[0], *(1,) * (4 - len(mask.shape)), *mask.shape[1:])
+    shape = mask.shape[0], *(1,) * (4 - len(mask.shape)), *mask.shape[1:]
+    if lengths and (shape[2] not in (1, lengths[0]) or shape[3] not in (1, lengths[1])):
+        raise ValueError(
+            f"the mask has shape {list(mask.shape)}, for {lengths[0]} queries and {lengths[1]} keys"
+        )
+    return ops.convert(call.ctx, mask, "float32").reshape(*shape)
 
 
 @dataclass(frozen=True)

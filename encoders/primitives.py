@@ -87,7 +87,8 @@ class Attention(Operation):
         return [(tokens[0], inputs[3])] + ([] if shared else [(tokens[-1], inputs[4])])
 
     def _options(self, call: Call, inputs: Buffers) -> dict[str, Any]:
-        mask = packing.score_mask(call, inputs[5])
+        lengths = (inputs[0].shape[1], (inputs[1] or inputs[0]).shape[1]) if inputs[3] is None else None
+        mask = packing.score_mask(call, inputs[5], lengths)
         return {"scale": self.scale, "mask": mask, "dropout": call.dropout(self.dropout, self.site)}
 
     def forward(self, call: Call, inputs: Buffers) -> Sequence[Buffer]:

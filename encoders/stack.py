@@ -54,7 +54,8 @@ class EncoderLayer(LayerSpec, Operation):
         x, table, mask, *given = inputs
         if x.shape[-1:] != given[0].shape[-1:]:
             raise ValueError(f"hidden_states has shape {list(x.shape)}, expected [..., {given[0].shape[-1]}]")
-        if mask is not None and mask.shape[-1:] != x.shape[-2:-1] and len(x.shape) == 3:
+        lengths = (x.shape[1], x.shape[1]) if len(x.shape) == 3 else None
+        if mask is not None and lengths and mask.shape[-1:] != lengths[1:]:
             raise ValueError(
                 f"attention_mask has shape {list(mask.shape)}, for a batch of {list(x.shape[:2])}"
             )
@@ -63,7 +64,9 @@ class EncoderLayer(LayerSpec, Operation):
         weights = [
             as_float(ctx, name, weight, dtype) for name, weight in zip(_WEIGHT_NAMES, given, strict=True)
         ]
-        batch = layer.Batch(packing.planned(table, x.shape[0]), call.key or 0, packing.score_mask(call, mask))
+        batch = layer.Batch(
+            packing.planned(table, x.shape[0]), call.key or 0, packing.score_mask(call, mask, lengths)
+        )
         return _without_dropout(self) if call.key is None else self, LayerWeights(*weights), batch, x
 
     def forward(self, call: Call, inputs: Buffers) -> Sequence[Buffer]:

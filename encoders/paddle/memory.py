@@ -18,13 +18,17 @@ from bert_parity.kernels.context import Context
 core: Any = paddle.base.core  # its stubs leave out what only GPU builds have
 
 DTYPES: dict[str, Any] = {name: getattr(paddle, name) for name in NUMPY_DTYPES}
-_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+
+# By number, because hashing and comparing Paddle's dtype objects takes over a microsecond for each tensor.
+_NAMES = {int(dtype): name for name, dtype in DTYPES.items()}
+_DTYPE_CLASS: Any = type(paddle.float32)
 
 
 def dtype_name(dtype: Any) -> str:
-    if dtype not in _NAMES:
+    name = _NAMES.get(int(dtype)) if type(dtype) is _DTYPE_CLASS else None
+    if name is None:
         raise TypeError(f"the fused kernels do not take {dtype}")
-    return _NAMES[dtype]
+    return name
 
 
 def current_place() -> Any:
@@ -44,6 +48,8 @@ def current_device() -> int | None:
 
 
 def buffer_of(tensor: Any) -> Buffer:
+    if not isinstance(tensor, paddle.Tensor):
+        raise TypeError(f"expected a paddle.Tensor, not {type(tensor).__name__}")
     shape, pointer = tuple(tensor.shape), tensor.data_ptr()
     if not pointer and 0 not in shape:
         raise ValueError(

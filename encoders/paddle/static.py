@@ -163,7 +163,7 @@ def _append_pylayer(passes: _Passes, tensors: list[Any], layouts: Sequence[Layou
         found = iter(_python_op(lambda ctx, buffers: passes.backward(ctx, buffers, wanted), given, d_layouts))
         return [next(found) if dtype else None for dtype in wanted]
 
-    results = paddle.utils.flatten(paddle.static.nn.static_pylayer(forward, tensors, backward))
+    results = list(paddle.utils.flatten(paddle.static.nn.static_pylayer(forward, tensors, backward)))
     return results
 
 

@@ -12,11 +12,14 @@ __all__ = ["BertConfig", "BertEncoder", "BertLayer", "fuse_hugging_face"]
 _Model = TypeVar("_Model", bound=torch.nn.Module)
 
 
-def fuse_hugging_face(model: _Model, *, compute_dtype: torch.dtype | str | None = None) -> _Model:
+def fuse_hugging_face(
+    model: _Model, *, compute_dtype: torch.dtype | str | None = None, compute_padding: bool = False
+) -> _Model:
     """Make a Hugging Face BERT, RoBERTa or XLM-RoBERTa model run on the fused kernels, in place.
 
-    It keeps its parameters and their names. Padded rows of its outputs become zeros.
+    It keeps its parameters and their names. Padded rows of its outputs become zeros, unless
+    `compute_padding` spends the time to give them their stock values.
     """
     from bert_parity.encoders.pytorch import huggingface  # the one module that needs `transformers`
 
-    return huggingface.fuse(model, compute_dtype)
+    return huggingface.fuse(model, compute_dtype, compute_padding)

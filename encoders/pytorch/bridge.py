@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -49,15 +51,29 @@ class FusedOperation(torch.autograd.Function):
 def _needs_gradient(inputs: Sequence[torch.Tensor | None]) -> bool:
     if torch.is_grad_enabled():
         for tensor in inputs:
-            if tensor is not None and tensor.requires_grad:
+            if isinstance(tensor, torch.Tensor) and tensor.requires_grad:
                 return True
     return False
 
 
 class TorchBridge(Bridge):
+    def __init__(self) -> None:
+        self._thread = threading.local()
+
+    @contextmanager
+    def rehearsing(self) -> Iterator[None]:
+        """Take the path of a graph capture, so that its kernels are loaded before one begins."""
+        self._thread.rehearsing = True
+        try:
+            yield
+        finally:
+            self._thread.rehearsing = False
+
     def apply(self, operation: Operation, inputs: Sequence[Any], key: Any = None) -> Sequence[torch.Tensor]:
         save = operation.differentiable > 0 and _needs_gradient(inputs)
         if torch.compiler.is_compiling():
+            if isinstance(key, int):
+                key = torch.full((1,), key, dtype=torch.int64, device=inputs[0].device)
             return custom_ops.apply(operation, inputs, key, save)
         if torch.jit.is_tracing():
             raise RuntimeError(
@@ -71,7 +87,9 @@ class TorchBridge(Bridge):
         return dtype_name(tensor.dtype)
 
     def read(self, tensor: torch.Tensor) -> np.ndarray | None:
-        if torch.compiler.is_compiling() or (tensor.is_cuda and torch.cuda.is_current_stream_capturing()):
+        if torch.compiler.is_compiling() or getattr(self._thread, "rehearsing", False):
+            return None
+        if tensor.is_cuda and torch.cuda.is_current_stream_capturing():
             return None
         buffer = buffer_of(tensor.contiguous())
         return context_on(buffer.device).download(buffer)
@@ -84,11 +102,9 @@ class TorchBridge(Bridge):
         if given is None:
             # Drawn on the device, so that each replay of a CUDA graph draws anew.
             return torch.randint(2**62, (1,), device=like.device)
-        if isinstance(given, torch.Tensor):
-            return given
-        if torch.compiler.is_compiling():
-            return torch.full((1,), given, dtype=torch.int64, device=like.device)
-        return checked_key(given)
+        return (
+            given if isinstance(given, torch.Tensor) or torch.compiler.is_compiling() else checked_key(given)
+        )
 
     def check_mask_later(self, census: torch.Tensor) -> None:
         if census.is_cuda:

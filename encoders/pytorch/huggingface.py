@@ -61,7 +61,7 @@ class _FusedLayer(nn.Module):
                 else packing.unpad(BRIDGE, hidden_states, batch.packing)
             )
         else:
-            x, batch = _arrange([self], hidden_states, attention_mask, None)
+            x, batch = _arrange([self], hidden_states, attention_mask)
         return stack.restore(BRIDGE, self._run(x, batch), batch, BRIDGE.dtype(hidden_states))
 
     def _run(self, x: torch.Tensor, batch: Batch) -> torch.Tensor:
@@ -69,13 +69,15 @@ class _FusedLayer(nn.Module):
         return stack.apply_layer(BRIDGE, self.spec, weights, self.training, x, batch)
 
 
-def _arrange(layers: list[Any], hidden: torch.Tensor, mask: Any, chosen: Any) -> tuple[torch.Tensor, Batch]:
+def _arrange(
+    layers: list[Any], hidden: torch.Tensor, mask: Any, chosen: Any = None, pack: bool = True
+) -> tuple[torch.Tensor, Batch]:
     """A mask over keys alone is served by packing, and any other by adding it to the scores."""
     if mask is not None and not (isinstance(mask, torch.Tensor) and mask.ndim == 4):
         raise TypeError('the fused layers take a 4-dimensional mask; keep attn_implementation="sdpa"')
     convention: Convention = "additive"
     if mask is not None and mask.dtype == torch.bool:
-        if mask.shape[:3] == (hidden.shape[0], 1, 1):
+        if pack and mask.shape[:3] == (hidden.shape[0], 1, 1):
             convention = "keep"
         else:
             mask = torch.where(mask, 0.0, -torch.inf)
@@ -87,6 +89,7 @@ class _FusedEncoder(nn.Module):
     config: Any
     layer: nn.ModuleList
     compute_dtype: torch.dtype | str | None
+    compute_padding: bool
 
     def forward(self, hidden_states: torch.Tensor, attention_mask: Any = None, **kwargs: Any) -> Any:
         if kwargs.get("output_attentions", self.config.output_attentions):
@@ -97,7 +100,9 @@ class _FusedEncoder(nn.Module):
             if kwargs.get(name) is not None:
                 raise ValueError(f"the fused encoder does not take {name}; use a stock model for that")
         layers = list(self.layer)
-        x, batch = _arrange(layers, hidden_states, attention_mask, self.compute_dtype)
+        x, batch = _arrange(
+            layers, hidden_states, attention_mask, self.compute_dtype, not self.compute_padding
+        )
         if kwargs.get("output_hidden_states", self.config.output_hidden_states):
             for layer in layers:
                 hidden_states = layer(hidden_states, _Padded(batch))
@@ -163,7 +168,7 @@ def _checked_blueprint(base: Any) -> Blueprint:
     return blueprint
 
 
-def fuse(model: _Model, compute_dtype: torch.dtype | str | None) -> _Model:
+def fuse(model: _Model, compute_dtype: torch.dtype | str | None, compute_padding: bool) -> _Model:
     bases: list[Any] = [
         module
         for module in model.modules()
@@ -177,7 +182,7 @@ def fuse(model: _Model, compute_dtype: torch.dtype | str | None) -> _Model:
         if not isinstance(base.encoder, _FusedEncoder):
             base.register_forward_pre_hook(_keep_mask_small, with_kwargs=True)
         base.encoder.__class__ = _FUSED[type(base.encoder)]
-        base.encoder.compute_dtype = compute_dtype
+        base.encoder.compute_dtype, base.encoder.compute_padding = compute_dtype, compute_padding
         for index, layer in enumerate(base.encoder.layer):
             layer.__class__ = _FUSED[type(layer)]
             layer._blueprint, layer._index = blueprint, index

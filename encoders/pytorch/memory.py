@@ -25,6 +25,10 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def buffer_of(tensor: torch.Tensor) -> Buffer:
+    if not isinstance(tensor, torch.Tensor):
+        raise TypeError(f"expected a torch.Tensor, not {type(tensor).__name__}")
+    if tensor.is_neg():  # such a view's memory holds the opposite of its values
+        tensor = tensor.resolve_neg()
     if tensor.is_cuda:
         device = tensor.get_device()
     elif tensor.is_cpu:

@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from bert_parity.encoders.pytorch.bridge import BRIDGE
+
 
 class Replay:
     """`replay(hidden_states, attention_mask)` is the encoder's last output, without dropout or gradients.
@@ -34,13 +36,11 @@ class Replay:
             stream = torch.cuda.Stream()
             stream.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(stream):
-                self._warm_up(encoder)
+                encoder(self.hidden_states, self.attention_mask, False)  # refuses bad arguments
+                with BRIDGE.rehearsing():
+                    encoder(self.hidden_states, self.attention_mask, False)
             with torch.cuda.graph(self._graph, stream=stream):
                 self.output: torch.Tensor = encoder(self.hidden_states, self.attention_mask, False)[-1]
-
-    def _warm_up(self, encoder: Any) -> None:
-        """Check the arguments, and load the kernels before the capture begins."""
-        encoder(self.hidden_states, self.attention_mask, False)
 
     def __call__(
         self, hidden_states: torch.Tensor, attention_mask: torch.Tensor | None = None

@@ -1,5 +1,8 @@
 """Streams and graphs."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 
@@ -79,3 +82,23 @@ def test_tensors_left_on_the_host_are_named(build, batch, cuda):
         build()(hidden, mask)
     with pytest.raises(ValueError, match="different devices"):
         build().to(cuda)(hidden, mask.cpu())
+
+
+COLD_CAPTURE = """
+import torch
+from bert_parity.encoders.pytorch import BertConfig, BertEncoder
+
+encoder = BertEncoder(BertConfig(50, 64, 1, 2, 96)).cuda().eval()
+hidden, mask = torch.randn(2, 7, 64).cuda(), torch.ones(2, 7).int().cuda()
+expected = encoder(hidden, mask)[-1]
+with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+    output = encoder(hidden, mask)[-1]
+graph.replay()
+torch.testing.assert_close(output, expected)
+"""
+
+
+def test_a_kernel_can_be_loaded_during_a_capture(cuda):
+    """A full batch is packed only under capture, so the warm-up has not loaded the kernel that packs."""
+    run = subprocess.run([sys.executable, "-c", COLD_CAPTURE], capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr

@@ -138,6 +138,8 @@ def test_unpad_and_pad(agree, batch, device):
         (lambda x, at: functional.attention(x, x, x[1:], at), "the value is"),
         (lambda x, at: functional.attention(x, x[1:], x[1:], at), "the key"),
         (lambda x, at: functional.attention(x, x, x, at, mask=at[None] > 0), "added to the scores"),
+        (lambda x, at: functional.attention(*[x[None]] * 3, mask=torch.zeros(1, 7)), "6 queries and 6 keys"),
+        (lambda x, at: functional.attention(x, x, x, [0, 6]), "expected a torch.Tensor"),
         (lambda x, at: functional.attention(x, x, x, at, dropout=1.5), "between 0 and 1"),
         (lambda x, at: functional.linear(x, x[0].T), "the weight has shape"),
         (lambda x, at: functional.linear(x, x[0], activation="gelu"), "unknown activation"),

@@ -60,6 +60,15 @@ def test_other_masks_and_calls(inputs, close, implementation):
         close(call(ids, mask.float())[0][mask == 1], stock(ids, mask)[0][mask == 1])
 
 
+def test_padded_rows_are_zero_unless_they_are_asked_for(inputs, close):
+    model, ids, mask = stock_model(head="Model"), inputs["input_ids"], inputs["attention_mask"]
+    expected = model(ids, mask)
+    assert not fuse_hugging_face(model)(ids, mask).last_hidden_state[mask == 0].any()
+    found = fuse_hugging_face(model, compute_padding=True)(ids, mask)
+    close(found.last_hidden_state, expected.last_hidden_state)
+    close(found.pooler_output, expected.pooler_output)
+
+
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_gradient_checkpointing_replays_dropout(inputs, same, reentrant):
     model, gradients, calls = fuse_hugging_face(stock_model()).train(), [], []
