@@ -132,7 +132,7 @@ def assess(
             results.append(result := _result(name, outcome, judgements[name], oracle.depth))
             if result.divergence and is_bert:
                 progress(f"diagnosing {name}")
-                result.findings = diagnose(oracle, outcome, judgements[name].failures)
+                result.findings = diagnose(oracle, outcome, judgements[name])
             elif result.divergence:
                 why = "The reference differs from the oracle's BERT, so known faults cannot be replayed"
                 result.findings = [Finding(result.divergence.key, None, why)]

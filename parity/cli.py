@@ -19,7 +19,14 @@ from bert_parity.fixtures.errors import InputError, InputNotice, first_line
 # Name: (module in `commands`, summary).
 COMMANDS = {
     "check": ("check", "run encoders and compare them with the oracle and with each other"),
+    "sweep": ("sweep", "repeat a check over many seeds"),
+    "blind-spots": ("blind_spots", "plant every known fault, and list those that a check would miss"),
+    "record": ("record", "run one encoder and write its trace, to be compared anywhere"),
+    "compare": ("compare", "judge traces, or compare two files of named arrays"),
+    "convert": ("convert", "write a checkpoint under another library's names"),
+    "doctor": ("doctor", "test the frameworks and back ends on this machine"),
     "fixture": ("fixture", "write weights and a batch to an HDF5 file"),
+    "train": ("train", "train encoders side by side, and compare loss and weights step by step"),
 }
 
 _BAD_INPUT = 2

@@ -2,8 +2,10 @@
 
 import os
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
+from bert_parity.fixtures import checkpoint_fixture, shard_fixture
 from bert_parity.fixtures.errors import InputError
 from bert_parity.fixtures.fixture import Fixture
 from bert_parity.fixtures.generate import preset_fixture
@@ -36,15 +38,26 @@ def choose_fixture(settings: Settings, layers: int | None = None, **options: Any
         fixture = source if isinstance(source, Fixture) else load_fixture(source)
         return fixture if layers is None else fixture.first_layers(layers)
     if "shard" in given:
-        return _from_shard(kind, source, settings.seed, layers, given)
+        if stray := [name for name in ("lengths", "max_length", "text") if name in given]:
+            raise InputError(
+                f"--{stray[0].replace('_', '-')} does not apply to a shard's tokens. Leave it out."
+            )
+        shard = given.pop("shard")
+        return shard_fixture(
+            shard, **{kind: source}, seed=settings.seed, layers=layers, embeddings=True, **given
+        )
     if kind == "preset":
         return preset_fixture(source, seed=settings.seed, layers=layers, **given)
     if "batch" in given:
         raise InputError("--batch does not apply to a checkpoint, whose batch is its text. Give --text.")
-    # Imported here because it brings the tokenizer and the hub's client.
-    from bert_parity.fixtures.pretrained import checkpoint_fixture
-
-    return checkpoint_fixture(source, seed=settings.seed, layers=layers, embeddings=True, **given)
+    read = partial(checkpoint_fixture, source, seed=settings.seed, layers=layers, embeddings=True, **given)
+    try:
+        return read()
+    except InputError:
+        if not settings.mapping:
+            raise
+    # The mapping is for the target's names, and could misread a checkpoint that has well-known ones.
+    return read(mapping=settings.mapping)
 
 
 def read_mapping(
@@ -54,7 +67,3 @@ def read_mapping(
         return None
     Recogniser(mapping)  # It refuses a bad one, and names the file.
     return dict(read_json_object(mapping) if isinstance(mapping, str | os.PathLike) else mapping)
-
-
-def _from_shard(kind: str, source: Any, seed: int, layers: int | None, given: dict[str, Any]) -> Fixture:
-    raise InputError("--shard is not implemented. Give --text.")

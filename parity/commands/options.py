@@ -83,13 +83,7 @@ def add_target_options(parser: argparse.ArgumentParser) -> None:
     add("--mapping", metavar="F.json", help="roles for parameter names that are not recognised")
     add("--keep-weights", action="store_true", help="check the weights that your model loaded itself")
     add("--forward-only", action="store_true", help="run without gradients")
-    add(
-        "--python",
-        action="append",
-        default=[],
-        metavar="[WHO=]PATH",
-        help="another interpreter, for a target, torch, paddle or all",
-    )
+    add_python_option(parser)
     add(
         "--timeout",
         type=float,
@@ -97,6 +91,13 @@ def add_target_options(parser: argparse.ArgumentParser) -> None:
         help="for each target (default: 120, and more for a large fixture)",
     )
     add("--quiet", action="store_true", help="print no progress")
+
+
+def add_python_option(parser: argparse.ArgumentParser) -> None:
+    whose = "for a target's name, for torch or paddle's built-in targets, or without WHO for all"
+    parser.add_argument(
+        "--python", action="append", default=[], metavar="[WHO=]PATH", help=f"another interpreter: {whose}"
+    )
 
 
 def add_dtype_option(parser: argparse.ArgumentParser) -> None:
@@ -157,10 +158,13 @@ def plan_from(arguments: argparse.Namespace) -> Plan:
     )
 
 
+def interpreters_from(arguments: argparse.Namespace) -> dict[str, str]:
+    return dict(item.rpartition("=")[::2] for item in arguments.python)
+
+
 def pool_from(arguments: argparse.Namespace, plan: Plan, reuse: bool = False) -> Pool:
-    python = dict(item.rpartition("=")[::2] for item in arguments.python)
     progress = None if arguments.quiet or reuse else progress_printer()
-    return Pool(plan.everyone, python, arguments.timeout, progress, reuse)
+    return Pool(plan.everyone, interpreters_from(arguments), arguments.timeout, progress, reuse)
 
 
 def progress_printer() -> Progress:

@@ -1,12 +1,221 @@
-"""Finding the cause of a failure."""
+"""From a target's failures to its faults, layer by layer."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
 
+import numpy as np
+
+from bert_parity.parity.arrays import upload
+from bert_parity.parity.diagnosis.conversion import explain_weights
+from bert_parity.parity.diagnosis.faults import KNOWN, Scene
+from bert_parity.parity.diagnosis.inquiry import UNEXPLAINED, Inquiry, Shared, non_finite
+from bert_parity.parity.diagnosis.replay import Evidence, failing_in, few_sequences
 from bert_parity.parity.oracle.model import Oracle
+from bert_parity.parity.probes import probe_fixture
 from bert_parity.parity.results import Finding
-from bert_parity.parity.trace import Tensors
-from bert_parity.parity.verdict.comparison import Comparison
+from bert_parity.parity.settings import Settings
+from bert_parity.parity.sizes import forward_operations
+from bert_parity.parity.tensors import BACKWARD, CHAIN, FORWARD, INITIAL, ISOLATED, PROBE, WEIGHTS, Key
+from bert_parity.parity.trace import STILL, Header, Tensors
+from bert_parity.parity.verdict.judge import Judge, Judgement
+from bert_parity.parity.verdict.yardsticks import OracleYardstick, isolated_case
+
+_ROWS = 256  # Of a large batch, about this many are replayed.
+_WHOLE_BATCH = (
+    2e10  # Parameters' gradients need every row. Up to this many operations a layer, they get them.
+)
+_BUDGET = 2e12  # Operations for one target: about a minute.
+
+_SEAMS = {
+    (FORWARD, "input"): "The layer's input is not what the step before it returned",
+    (FORWARD, "encoder.output"): "The model does not return its last layer's output as it is",
+    (BACKWARD, "output"): "The gradient that reaches the layer is not what the step after it sent",
+    (BACKWARD, "encoder.input"): "The input's gradient is not what the first layer sent",
+}
 
 
-def diagnose(oracle: Oracle, trace: Tensors, failures: Sequence[Comparison]) -> list[Finding]:
-    return [Finding(failures[0].key, None, "No known fault was replayed")]
+def diagnose(oracle: Oracle, trace: Tensors, judgement: Judgement) -> list[Finding]:
+    """The faults of a target that failed, the first divergence first."""
+    return _Diagnosis(replace(oracle, xp=np), _View(trace, judgement.foreign), judgement).findings()
+
+
+class _View:
+    """A trace without the tensors that turned out to be other quantities; or its run with dropout off."""
+
+    def __init__(self, trace: Tensors, foreign: set[tuple[str, str]], prefix: str = "") -> None:
+        self.header: Header = trace.header
+        self._trace, self._foreign, self._prefix = trace, foreign, prefix
+
+    def keys(self, case: str) -> set[Key]:
+        return {key for key in self._trace.keys(self._prefix + case) if key[1:] not in self._foreign}
+
+    def read(self, case: str, key: Key) -> np.ndarray:
+        return self._trace.read(self._prefix + case, key)
+
+
+class _Diagnosis:
+    def __init__(self, oracle: Oracle, trace: Tensors, judgement: Judgement) -> None:
+        self._oracle, self._trace, self._failures = oracle, trace, judgement.failures
+        self._still = None if trace.header.repeatable else _View(trace, set(), STILL)
+        self._alone = {item.key for item in self._failures if item.case == ISOLATED}
+        self._shared = Shared(_BUDGET, [])
+
+    def findings(self) -> list[Finding]:
+        misloaded = [item.key for item in self._failures if item.case == WEIGHTS]
+        findings = explain_weights(self._oracle, self._trace, misloaded)
+        for layers in self._segments():
+            if not any(key.layer in layers for key in misloaded):
+                findings += self._in_segment(layers)
+        first = self._failures[0].key
+        if not any(self._accounts_for(finding.key, first) for finding in findings):
+            findings.append(self._between_layers(first))
+        return sorted(dict.fromkeys(findings), key=lambda finding: finding.key.order)
+
+    def _accounts_for(self, fault: Key, failure: Key) -> bool:
+        """Whether a fault comes before a failure, or in the same run of layers."""
+        together = any(fault.layer in layers and failure.layer in layers for layers in self._segments())
+        inside = together and failure[1:] not in _SEAMS and fault.direction == failure.direction
+        return inside or fault.order <= failure.order
+
+    def _segments(self) -> Iterator[range]:
+        """Runs of layers, split wherever the trace shows what passes from one to the next."""
+        keys, depth = self._trace.keys(CHAIN), self._oracle.depth
+        edges = [
+            layer
+            for layer in range(1, depth)
+            if Key(layer, FORWARD, "input") in keys or Key(layer - 1, FORWARD, "output") in keys
+        ]
+        return map(range, [0, *edges], [*edges, depth])
+
+    def _in_segment(self, layers: range) -> list[Finding]:
+        first, findings, trace = self._failures[0].key, [], self._trace
+        if self._still:
+            findings, trace = self._dropout(layers, self._still), self._still
+        findings += self._inquire(trace, layers, FORWARD)
+        wrong = {key for key in {*self._alone, first} if key.layer in layers}
+        if not findings and wrong and all(key.direction == BACKWARD for key in wrong):
+            findings = self._inquire(self._trace, layers, BACKWARD)
+        # One step alone has a tighter allowance than the verdict's, so what it cannot explain counts only
+        # in a layer that the verdict failed, and only once.
+        firsts = {finding.key.layer: finding for finding in reversed(findings) if finding.cause is None}
+        unexplained = list(firsts.values()) if wrong else []
+        named = [finding for finding in findings if finding.cause]
+        if wrong & self._alone and not named and not unexplained:
+            unexplained = [Finding(min(wrong & self._alone, key=lambda key: key.order), None, UNEXPLAINED)]
+        return named + [self._with_hints(finding) for finding in unexplained]
+
+    def _inquire(self, trace: Tensors, layers: range, direction: str) -> list[Finding]:
+        if not (evidence := self._evidence(trace, layers, direction)):
+            return []
+        scenes = {layer: self._scene(layer) for layer in layers}
+        together = 1 if direction == BACKWARD else 3 if len(layers) == 1 else 2
+        findings = Inquiry(evidence, scenes, direction, self._shared, together).findings()
+        coarse = [item.without_inner_tensors() for item in evidence]
+        unexplained = [finding.key.layer for finding in findings if finding.cause is None]
+        if not unexplained or direction == BACKWARD or len(coarse[0].seen) == len(evidence[0].seen):
+            return findings
+        # A fault can sit just after a module, which then shows the right tensor and passes on a wrong one.
+        retried = Inquiry(
+            coarse, {unexplained[0]: scenes[unexplained[0]]}, direction, self._shared
+        ).findings()
+        return retried if retried and all(finding.cause for finding in retried) else findings
+
+    def _evidence(self, trace: Tensors, layers: range, direction: str) -> list[Evidence]:
+        case = isolated_case(trace) if len(layers) == 1 else CHAIN
+        in_chain_only = (
+            not any(key.layer in layers for key in self._alone) and self._failures[0].key.layer in layers
+        )
+        if in_chain_only or not any(key.layer in layers for key in trace.keys(case)):
+            case = CHAIN
+        runs = {case: self._oracle} | ({PROBE: self._probe} if direction == FORWARD else {})
+        found = []
+        for name, oracle in runs.items():
+            whole = (
+                direction == BACKWARD and forward_operations(oracle.fixture) / oracle.depth <= _WHOLE_BATCH
+            )
+            mask = oracle.fixture.mask
+            sequences = range(len(mask)) if whole else self._sequences(mask, layers, _ROWS)
+            if (evidence := Evidence.of(oracle, trace, name, layers, sequences, direction)) and evidence.seen:
+                few = self._sequences(mask, layers, 0)
+                sample = (
+                    Evidence.of(oracle, trace, name, layers, few, FORWARD) if direction == FORWARD else None
+                )
+                found.append(replace(evidence, sample=sample))
+        return found
+
+    def _sequences(self, mask: np.ndarray, layers: range, most_rows: int) -> Sequence[int]:
+        tokens = np.argwhere(mask)
+        rows = (
+            item.difference.index // item.shape[-1]
+            for item in self._failures
+            if item.difference and item.key.layer in layers and not item.key.is_parameter
+        )
+        row = next(rows, len(tokens))
+        return few_sequences(mask, most_rows, int(tokens[row, 0]) if row < len(tokens) else None)
+
+    @cached_property
+    def _probe(self) -> Oracle:
+        return replace(self._oracle, fixture=probe_fixture(self._oracle.fixture, self._oracle.dtype))
+
+    def _scene(self, layer: int) -> Scene:
+        keys = [key for key in self._trace.keys(INITIAL) if key.layer == layer]
+        initial = {key.name: upload(self._trace.read(INITIAL, key), np) for key in keys}
+        return Scene(self._oracle.fixture.config, initial, self._without_gradient(layer))
+
+    def _without_gradient(self, layer: int) -> frozenset[str]:
+        keys = [key for key in self._trace.keys(CHAIN) if key[:2] == (layer, BACKWARD) and key.is_parameter]
+        return frozenset(key.name for key in keys if not self._trace.read(CHAIN, key).any())
+
+    def _dropout(self, layers: range, still: Tensors) -> list[Finding]:
+        """The first tensor that is wrong, unless the model's dropout is forced off."""
+        wrong = []
+        for trace in (self._trace, still):
+            evidence = self._evidence(trace, layers, FORWARD)
+            wrong.append(failing_in(evidence, [], FORWARD) if evidence else None)
+        if wrong[0] is None or wrong[1] is None:
+            return []
+        cured = [
+            key
+            for key in wrong[0]
+            if key not in wrong[1] or wrong[1][key][0].relative_error < 0.1 * wrong[0][key][0].relative_error
+        ]
+        return [_dropout_at(min(cured, key=lambda key: key.order))] if cured else []
+
+    def _between_layers(self, key: Key) -> Finding:
+        """For a first failure that no layer accounts for."""
+        difference = self._failures[0].difference
+        if difference and difference.non_finite:
+            return non_finite(key)
+        if self._still and key.direction == FORWARD:
+            judge = Judge(
+                self._oracle.fixture, Settings(self._oracle.dtype), OracleYardstick(self._oracle, True)
+            )
+            still = self._still
+            if all(item.key != key for item in judge.judge(lambda: {"": still})[""].failures):
+                return _dropout_at(key)
+        return self._with_hints(Finding(key, None, _SEAMS.get(key[1:], UNEXPLAINED)))
+
+    def _with_hints(self, finding: Finding) -> Finding:
+        hints = [finding.detail]
+        if unused := sorted(self._without_gradient(finding.key.layer) - {"key.bias"}):
+            names = "this layer's parameters" if len(unused) > 4 else ", ".join(unused)
+            hints.append(
+                f"No gradient reaches {names}; for a model that has no gradients give --forward-only"
+            )
+        if self._still:
+            hints.append("The model's output also differs from run to run")
+        if (
+            not any(
+                key.layer < self._oracle.depth - 1 and key.direction == FORWARD
+                for key in self._trace.keys(CHAIN)
+            )
+            and self._oracle.depth > 1
+        ):
+            hints.append("No module of the model shows a layer's output, so the fault may be in any layer")
+        return replace(finding, detail=". ".join(hints))
+
+
+def _dropout_at(key: Key) -> Finding:
+    detail = "Two runs differ in evaluation mode, and the difference goes when dropout is forced off"
+    return Finding(key, "dropout-active", detail, KNOWN["dropout-active"].remedy)

@@ -14,6 +14,7 @@ from bert_parity.fixtures.errors import first_line
 from bert_parity.parity.targets.spec import CannotRun
 
 _SIDES = {"torch": ("PyTorch", "torch_side"), "paddle": ("Paddle", "paddle_side")}
+FRAMEWORKS = tuple(_SIDES)
 
 Module = Any
 Tensor = Any

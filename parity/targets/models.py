@@ -99,42 +99,42 @@ class DynamicModel:
     """A `torch.nn.Module` or a `paddle.nn.Layer`."""
 
     def __init__(self, framework: Framework, module: Module, built_in: bool) -> None:
-        self.framework, self._module, self._built_in = framework, module, built_in
+        self.framework, self.module, self._built_in = framework, module, built_in
         self._modules = dict(framework.modules(module))
-        self._parameters = framework.parameters(module)
-        self.shapes = {name: tuple(item.shape) for name, item in self._parameters.items()}
-        self.identities: dict[str, object] = {name: id(item) for name, item in self._parameters.items()}
+        self.parameters = framework.parameters(module)
+        self.shapes = {name: tuple(item.shape) for name, item in self.parameters.items()}
+        self.identities: dict[str, object] = {name: id(item) for name, item in self.parameters.items()}
         self.fused = any(_is_ours(item) for item in self._modules.values())
         self.uncertain: set[str] = set()
         self.embedded: dict[str, bool] = {}
 
     @property
     def takes_dropout_key(self) -> bool:
-        return "dropout_key" in calling.argument_names(self._module)
+        return "dropout_key" in calling.argument_names(self.module)
 
     def starts_at_hidden_states(self) -> bool:
-        return calling.takes_hidden_states(self._module)
+        return calling.takes_hidden_states(self.module)
 
     def set_parameter(self, name: str, array: np.ndarray) -> None:
-        self.framework.assign(self._parameters[name], array)
+        self.framework.assign(self.parameters[name], array)
 
     def get_parameter(self, name: str) -> np.ndarray:
-        return self.framework.array(self._parameters[name])
+        return self.framework.array(self.parameters[name])
 
     def is_frozen(self, name: str) -> bool:
-        return not self.framework.is_differentiable(self._parameters[name])
+        return not self.framework.is_differentiable(self.parameters[name])
 
     def is_stored_in_out(self, name: str) -> bool:
         owner = type(self._modules[name.rpartition(".")[0]])
         return self.framework.name == "paddle" and any(cls.__name__ == "Linear" for cls in owner.__mro__)
 
     def gradient(self, name: str) -> np.ndarray | None:
-        gradient = self._parameters[name].grad
+        gradient = self.parameters[name].grad
         return None if gradient is None else self.framework.array(gradient)
 
     def run(self, run: Run, names: ParameterMap) -> np.ndarray:
         framework, fixture = self.framework, run.fixture
-        for parameter in self._parameters.values():
+        for parameter in self.parameters.values():
             framework.clear_gradient(parameter)
         arrangements = Arrangements(fixture.mask)
         observer = Observer(framework, run, arrangements)
@@ -142,7 +142,7 @@ class DynamicModel:
         watching = recording(run.put_fused) if self.fused else observer.attached(self._modules, names)
         with framework.gradients_enabled(not run.job.settings.forward_only), watching:
             # A clone, because a user's model may change its input in place.
-            output = self._forward(run, names, hidden if self._built_in else hidden.clone())
+            output = self.forward(run, names, hidden if self._built_in else hidden.clone())
             array = framework.array(output)
             arrangement = Arrangements(fixture.mask).of(array.shape)
             assert arrangement is not None
@@ -184,11 +184,11 @@ class DynamicModel:
         if pairs:
             self.framework.backward(*zip(*pairs.values(), strict=True))
 
-    def _forward(self, run: Run, names: ParameterMap, hidden: Tensor) -> Tensor:
+    def forward(self, run: Run, names: ParameterMap, hidden: Tensor) -> Tensor:
         framework, fixture, settings = self.framework, run.fixture, run.job.settings
         whole = names.module_path(None, "embeddings.word") is not None
-        stock = None if whole else framework.stock_call(self._module)
-        convention, call = stock or ("keep", self._module)
+        stock = None if whole else framework.stock_call(self.module)
+        convention, call = stock or ("keep", self.module)
         if settings.mask != "auto" and not self._built_in:
             convention = settings.mask
         mask = framework.tensor(calling.mask_array(fixture.mask, convention, run.job.compute_dtype))
@@ -202,7 +202,7 @@ class DynamicModel:
         options: dict[str, Any] = (
             {"dropout_key": run.job.settings.dropout_key} if run.job.settings.dropout else {}
         )
-        if _is_ours(self._module) and "output_all_encoded_layers" in calling.argument_names(self._module):
+        if _is_ours(self.module) and "output_all_encoded_layers" in calling.argument_names(self.module):
             options["output_all_encoded_layers"] = False
         return options
 
@@ -211,7 +211,7 @@ class DynamicModel:
         framework, fixture = self.framework, run.fixture
         inputs = {name: framework.tensor(ids) for name, ids in _token_inputs(fixture).items()}
         with self._embeddings_replaced(run, names, hidden):
-            result = calling.call_with_ids(self._module, inputs | {"attention_mask": mask})
+            result = calling.call_with_ids(self.module, inputs | {"attention_mask": mask})
         pooled = calling.pooled_output(framework, result, (len(fixture.mask), fixture.config.hidden_size))
         has_pooler = pooled is not None and names.module_path(None, "pooler") is not None
         if has_pooler and fixture.mask[:, 0].any() and run.feeds is None:
@@ -220,7 +220,7 @@ class DynamicModel:
             )
         self.embedded = {
             "token_type": names.module_path(None, "embeddings.token_type") is not None,
-            "token_type_ids": "token_type_ids" in calling.argument_names(self._module),
+            "token_type_ids": "token_type_ids" in calling.argument_names(self.module),
             "pooler": has_pooler,
         }
         return result

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -17,6 +18,7 @@ from bert_parity.fixtures.hdf5 import save_fixture
 from bert_parity.parity.results import ERROR
 from bert_parity.parity.settings import Settings
 from bert_parity.parity.sizes import default_timeout
+from bert_parity.parity.targets.framework import FRAMEWORKS
 from bert_parity.parity.targets.process import Worker, usable_cores
 from bert_parity.parity.targets.recorder import Mishap, try_to_record
 from bert_parity.parity.targets.spec import Job, Target
@@ -72,7 +74,7 @@ class Pool:
         self._saved = None
 
     def submit(
-        self, target: Target, fixture: Fixture, settings: Settings, feeds: str | None = None, **how: bool
+        self, target: Target, fixture: Fixture, settings: Settings, feeds: str | None = None, **how: Any
     ) -> Future[Outcome]:
         """Start a target. Until `forget`, the fixture must stay the same."""
         job = Job(settings, str(self._new_file()), feeds, **how)
@@ -123,8 +125,8 @@ class Pool:
         return path
 
 
-def _interpreters(targets: Sequence[Target], python: Mapping[str, str]) -> dict[str, str | None]:
-    known = {"", "torch", "paddle", *(target.name for target in targets)}
+def check_interpreters(python: Mapping[str, str], targets: Sequence[Target]) -> None:
+    known = {"", *FRAMEWORKS, *(target.name for target in targets)}
     for whose, interpreter in python.items():
         if whose not in known:
             raise InputError(
@@ -134,6 +136,10 @@ def _interpreters(targets: Sequence[Target], python: Mapping[str, str]) -> dict[
             raise InputError(
                 f"--python {interpreter}: no such program. Give the path of a Python interpreter."
             )
+
+
+def _interpreters(targets: Sequence[Target], python: Mapping[str, str]) -> dict[str, str | None]:
+    check_interpreters(python, targets)
     return {
         target.name: next((python[key] for key in (target.name, target.framework, "") if key in python), None)
         for target in targets

@@ -52,6 +52,10 @@ def try_to_record(target: Target, fixture: Fixture, job: Job) -> Mishap | None:
 
 
 def record(target: Target, fixture: Fixture, job: Job) -> None:
+    if job.training is not None:
+        from bert_parity.parity.training.stepping import record_training  # It imports this module.
+
+        return record_training(target, fixture, job)
     settings = job.settings
     header = Header(
         target.name,
@@ -61,11 +65,11 @@ def record(target: Target, fixture: Fixture, job: Job) -> None:
         settings.seed,
         settings.forward_only,
     )
-    config = fixture.config if settings.dropout is None else _with_dropout(fixture.config, settings.dropout)
+    config = fixture.config if settings.dropout is None else with_dropout(fixture.config, settings.dropout)
     with writing(job.trace) as writer, np.errstate(all="ignore"):
         with built(target, config, job) as (model, header.backend):
             _record_runs(model, target, fixture, job, writer, header)
-            _describe(model, header)
+            describe(model, header)
         if not header.repeatable:
             _record_without_dropout(target, fixture, job, writer)
         writer.finish(header)
@@ -117,7 +121,7 @@ def _record_probe(
 def _record_without_dropout(target: Target, fixture: Fixture, job: Job, writer: TraceWriter) -> None:
     """If the model's randomness is dropout, the difference goes when dropout does."""
     with (
-        built(target, _with_dropout(fixture.config, 0.0), job) as (model, _),
+        built(target, with_dropout(fixture.config, 0.0), job) as (model, _),
         model.framework.dropout_disabled(),
     ):
         parameters = Parameters(model, fixture, job)
@@ -127,11 +131,11 @@ def _record_without_dropout(target: Target, fixture: Fixture, job: Job, writer: 
         _record_probe(model, parameters, fixture, job, writer, STILL + PROBE)
 
 
-def _with_dropout(config: BertConfig, probability: float) -> BertConfig:
+def with_dropout(config: BertConfig, probability: float) -> BertConfig:
     return config.replace(hidden_dropout_prob=probability, attention_probs_dropout_prob=probability)
 
 
-def _describe(model: Model, header: Header) -> None:
+def describe(model: Model, header: Header) -> None:
     version, header.device, header.tf32 = model.framework.describe()
     header.framework, header.fused = model.framework.name, model.fused
     header.uncertain, header.embedded = sorted(model.uncertain), model.embedded

@@ -40,7 +40,7 @@ class Target:
             return cls(given)
         if not callable(given):
             raise InputError(f"The target {given!r} is no model. Give a name, a function or a model.")
-        if hasattr(given, "named_parameters"):
+        if hasattr(given, "named_parameters") and not isinstance(given, type):
             return cls(type(given).__name__, lambda _: given)
         return cls(getattr(given, "__name__", type(given).__name__), given)
 
@@ -65,6 +65,7 @@ class Job:
         feeds: A trace of the inputs and gradients on which to run each layer alone.
         float64: Compute in float64, on values that are still rounded to the tested dtype.
         variant: The model may have parameters that BERT has not.
+        training: Train the model, as `parity.training` describes, in place of recording one pass.
     """
 
     settings: Settings
@@ -72,6 +73,7 @@ class Job:
     feeds: str | None = None
     float64: bool = False
     variant: bool = False
+    training: dict[str, Any] | None = None
 
     @property
     def compute_dtype(self) -> str:

@@ -19,6 +19,9 @@ from bert_parity.parity.targets.spec import Job
 from bert_parity.parity.tensors import BACKWARD, FORWARD, INITIAL, WEIGHTS, Key
 from bert_parity.parity.trace import TraceWriter
 
+# Up to this many, all initial values go into the trace; beyond it, only those that look unused.
+_FEW_PARAMETERS = 2**21
+
 
 class Parameters:
     """
@@ -80,13 +83,14 @@ class Parameters:
 
     def record_gradients(self, run: Run) -> None:
         """A trainable parameter that no gradient reached has a gradient of zero."""
+        small = sum(array.size for array in self._initial.values()) <= _FEW_PARAMETERS
         for binding in self.names.bindings:
             keys = {name: Key.of_parameter(name, BACKWARD, self._depth) for name in binding.canonical}
             first = next(iter(keys.values()))
             if first.layer not in run.differentiated or self._model.is_frozen(binding.name):
                 continue
             gradient = self._model.gradient(binding.name)
-            if gradient is None and binding.name in self._initial:
+            if binding.name in self._initial and (gradient is None or small):
                 for name, array in binding.split(self._initial[binding.name]).items():
                     run.writer.write(INITIAL, keys[name]._replace(direction=FORWARD), array)
             for name, array in binding.split(self._or_zeros(run, binding.name, gradient)).items():
@@ -97,6 +101,7 @@ class Parameters:
             if run.feeds is None and not self._model.is_frozen(name):
                 array = np.atleast_1d(self._or_zeros(run, name, self._model.gradient(name)))
                 run.put(key, array.T if self._model.is_stored_in_out(name) else array)
+        self._initial = {}
 
     def _or_zeros(self, run: Run, name: str, gradient: np.ndarray | None) -> np.ndarray:
         return run.given(np.zeros(self._model.shapes[name], np.float32)) if gradient is None else gradient

@@ -8,6 +8,7 @@ import queue
 import signal
 import sys
 import threading
+import zlib  # noqa: F401  Paddle 2.6.2 breaks it for the whole process unless it is loaded first.
 from dataclasses import asdict
 from multiprocessing.connection import Connection
 from typing import Any

@@ -113,7 +113,8 @@ def weight_of(fixture: Fixture, key: Key) -> np.ndarray:
 
 
 def _precedence(comparison: Comparison) -> tuple[tuple[int, int, int], float]:
-    return comparison.key.order, -comparison.ratio
+    # The probe takes explaining, so it is shown only where it is much the clearer.
+    return comparison.key.order, -comparison.ratio / (10 if comparison.case == PROBE else 1)
 
 
 def _drop_foreign(judgement: Judgement, uncertain: Iterable[str]) -> None:

@@ -1,0 +1,52 @@
+"""`bert-parity blind-spots`."""
+
+import argparse
+from dataclasses import asdict
+
+from bert_parity.fixtures.atomic import write_text
+from bert_parity.fixtures.errors import InputError
+from bert_parity.parity.commands import options
+from bert_parity.parity.diagnosis.blind import affordable, trials
+from bert_parity.parity.reports.data import as_json
+from bert_parity.parity.reports.wording import ratio_text
+
+_WORDS = {True: "caught", False: "MISSED"}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_fixture_options(parser)
+    options.add_dtype_option(parser)
+    parser.add_argument("--layer", type=int, metavar="N", help="where to plant (default: the middle)")
+    parser.add_argument("--forward-only", action="store_true", help="as a check without gradients")
+    options.add_verdict_options(parser, html=False)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    settings = options.settings_from(arguments)
+    whole = options.fixture_from(arguments, settings)
+    fixture, depth = affordable(whole), whole.config.num_hidden_layers
+    layer = depth // 2 if arguments.layer is None else arguments.layer
+    if not 0 <= layer < depth:
+        raise InputError(f"--layer is {layer}. Give 0 to {depth - 1}.")
+    tolerance = "the given tolerance" if settings.overrides_allowance else "measured allowances"
+    part = "" if fixture is whole else f", on {len(fixture.mask)} of its {len(whole.mask)} sequences"
+    print(f"{fixture.source}{part}: each fault in layer {layer}, {settings.dtype}, {tolerance}\n")
+    print(f"{'fault':<20}{'check':<8}{'error/allowance':>15}  {'output alone':<14}planted", flush=True)
+    results = []
+    for trial in trials(fixture, settings, layer):
+        results.append(trial)
+        print(
+            f"{trial.cause:<20}{_WORDS[trial.caught]:<8}{ratio_text(trial.ratio):>15}  {_WORDS[trial.by_output]:<14}{trial.detail:.60}"
+        )
+    missed = [trial.cause for trial in results if not trial.caught]
+    if unseen := [trial.cause for trial in results if not trial.by_output]:
+        print(f"\nComparing the output alone would miss {', '.join(unseen)}")
+    print(
+        f"\nBLIND: {', '.join(missed)} would slip through"
+        if missed
+        else "\nEvery known fault would be caught"
+    )
+    if arguments.json:
+        data = {"passed": not missed, "missed": missed, "faults": [asdict(trial) for trial in results]}
+        write_text(arguments.json, as_json(data))
+    return 1 if missed else 0

@@ -1,0 +1,261 @@
+"""Explaining the wrong tensors of one layer, or of several that the target does not show apart."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from bert_parity.parity.diagnosis import signatures
+from bert_parity.parity.diagnosis.edits import Family, Fault
+from bert_parity.parity.diagnosis.faults import KNOWN, Scene
+from bert_parity.parity.diagnosis.fitting import fit, roundings
+from bert_parity.parity.diagnosis.replay import Evidence, Placed, failing_in
+from bert_parity.parity.results import Finding
+from bert_parity.parity.tensors import FORWARD, PROBE, QKV, UNSEEN, Key
+from bert_parity.parity.verdict.comparison import Comparison, root_mean_square
+
+_SHRINK = 0.5  # A replay must at least halve the error, or one just over the allowance would fit by chance.
+_PROGRESS = 0.9  # One that shrinks it this far may be a part of the explanation.
+_EXACT = 1e-6
+_MOST_UNEXPLAINED = 3
+
+UNEXPLAINED = "No known fault reproduces this difference"
+_CUT_SHORT = "The search for a cause was cut short; on the tiny preset it is complete"
+
+# Where a fault at a step that no target shows is reported.
+_SHOWN_AS = {"ffn.norm": "output"} | {
+    f"{block}.{step}": f"{block}.residual"
+    for block in ("attention", "ffn")
+    for step in ("projection", "skip")
+}
+
+Failing = dict[Key, tuple[Comparison, Evidence]]
+
+
+class _Tried(NamedTuple):
+    placed: Placed
+    share: float  # Of the error, what it leaves.
+    fitted: bool = False
+
+
+class _OutOfBudget(Exception):
+    pass
+
+
+@dataclass
+class Shared:
+    """What the inquiries into one target have in common: the operations left, and the faults met so far."""
+
+    operations: float
+    met: list[Placed]
+
+
+class Inquiry:
+    """`scenes` has the layers under suspicion. Up to `together` faults may explain one tensor."""
+
+    def __init__(
+        self,
+        evidence: Sequence[Evidence],
+        scenes: Mapping[int, Scene],
+        direction: str,
+        shared: Shared,
+        together: int = 1,
+    ) -> None:
+        self._evidence, self._scenes, self._direction = evidence, scenes, direction
+        self._shared, self._together = shared, together
+        self._accepted: list[Placed] = []
+
+    def findings(self) -> list[Finding]:
+        findings: list[Finding] = []
+        done: set[Key] = set()
+        failing = self._failing()
+        while (
+            failing.keys() - done and sum(finding.cause is None for finding in findings) < _MOST_UNEXPLAINED
+        ):
+            key = min(failing.keys() - done, key=lambda key: key.order)
+            done.add(key)
+            try:
+                if faults := self._explain(key, failing):
+                    self._accepted += faults
+                    self._shared.met += faults
+                    findings += [finding for placed in faults for finding in _findings_of(placed, key)]
+                    failing = self._failing()
+                elif marked := self._signature(key, failing[key][0]):
+                    return findings + marked  # Such a fault spoils all that follows.
+                else:
+                    findings.append(Finding(key, None, UNEXPLAINED))
+            except _OutOfBudget:
+                return [*findings, Finding(key, None, _CUT_SHORT)]
+        return findings
+
+    def _failing(self, *more: Placed) -> Failing:
+        return failing_in(self._evidence, [*self._accepted, *more], self._direction)
+
+    def _explain(self, key: Key, before: Failing) -> list[Placed]:
+        """The faults whose replay makes this tensor right and no other wrong."""
+        if not before[key][1].seen[key].any() and key.direction != FORWARD:
+            return []  # No gradient got here, and no known fault cuts the graph.
+        # Most faults are in every layer, so the ones already met come first.
+        share = self._measure(key, before[key][1], [])[1]
+        again = dict.fromkeys(placed._replace(layers=(key.layer,)) for placed in self._shared.met)
+        tried = [_Tried(placed, share(placed)) for placed in again if self._reaches(placed, key)]
+        if found := self._vanishing(key, before, [], tried):
+            return found
+        partial: list[Placed] = []
+        failing = before
+        while key in failing:
+            tried = list(self._try_all(key, failing[key][1], partial))
+            if found := self._vanishing(key, before, partial, tried):
+                return self._needed(key, found)
+            helping = [item for item in tried if not item.fitted and item.share < _PROGRESS]
+            if not helping or len(partial) + 1 == self._together:
+                break
+            partial.append(min(helping, key=lambda item: item.share).placed)
+            failing = self._failing(*partial)
+        return []
+
+    def _vanishing(
+        self, key: Key, before: Failing, partial: list[Placed], tried: Sequence[_Tried]
+    ) -> list[Placed]:
+        passing = []
+        for placed, share, _ in tried:
+            if share <= _SHRINK:
+                after = self._failing(*partial, placed)
+                if key not in after and after.keys() <= before.keys():
+                    passing.append((len(after), share, placed))
+        if not passing:
+            return []
+        fewest, least = min(entry[:2] for entry in passing)
+        best = [placed for left, share, placed in passing if left == fewest and share <= 1.5 * least + 1e-4]
+        # A wrong cause is worse than none.
+        return [*partial, best[0]] if len({placed.cause for placed in best}) == 1 else []
+
+    def _needed(self, key: Key, faults: list[Placed]) -> list[Placed]:
+        """Without the early guesses that the later ones made pointless."""
+        for placed in faults[:-1]:
+            rest = [other for other in faults if other is not placed]
+            faults = faults if key in self._failing(*rest) else rest
+        return faults
+
+    def _try_all(self, key: Key, evidence: Evidence, partial: list[Placed]) -> Iterator[_Tried]:
+        residual, share = self._measure(key, evidence, partial)
+
+        def try_family(cause: str, family: Family, layers: tuple[int, ...]) -> Iterator[_Tried]:
+            def at(value: float) -> Placed:
+                return Placed(cause, family.at(value), layers)
+
+            left, start = min((share(at(value)), value) for value in family.usual)
+            yield _Tried(at(start), left)
+            worth_fitting = _EXACT < left < math.inf and left != 1
+            value = fit(lambda value: residual(at(value)), start, family.plausible) if worth_fitting else None
+            if value is not None and share(at(value)) <= _SHRINK:
+                yield from (
+                    _Tried(at(each), share(at(each)), True)
+                    for each in roundings(value)
+                    if family.plausible(each)
+                )
+
+        for layers in self._scopes():
+            for cause, known in KNOWN.items():
+                for suspect in known.suspects(self._scenes[layers[0]]):
+                    placed = Placed(
+                        cause, suspect.example if isinstance(suspect, Family) else suspect, layers
+                    )
+                    if self._reaches(placed, key) and isinstance(suspect, Family):
+                        yield from try_family(cause, suspect, layers)
+                    elif self._reaches(placed, key):
+                        yield _Tried(placed, share(placed))
+
+    def _measure(
+        self, key: Key, evidence: Evidence, partial: list[Placed]
+    ) -> tuple[Callable[[Placed], np.ndarray], Callable[[Placed], float]]:
+        """What one more fault leaves of the error: as an array, and as a share."""
+        sample, faults = evidence.sample or evidence, [*self._accepted, *partial]
+        base = root_mean_square(sample.residual(faults, key))
+
+        def residual(placed: Placed) -> np.ndarray:
+            self._spend(sample, placed, key)
+            return sample.residual([*faults, placed], key)
+
+        def share(placed: Placed) -> float:
+            left = residual(placed)
+            if not left.size or not base or not math.isfinite(error := root_mean_square(left)):
+                return math.inf
+            return error / base if math.isfinite(base) else 0.0
+
+        return residual, share
+
+    def _scopes(self) -> list[tuple[int, ...]]:
+        layers = tuple(self._scenes)
+        return [*zip(layers), layers] if len(layers) > 1 else [layers]
+
+    def _reaches(self, placed: Placed, key: Key) -> bool:
+        """Whether a fault acts between the last tensor that the target shows and this one."""
+        fault = placed.fault
+        site = Key(placed.layers[0 if fault.direction == FORWARD else -1], fault.direction, fault.site)
+        if fault.direction != key.direction or site.order > key.order:
+            return False
+        # Another order of the norms changes what the tensors of its layer are, and what it hands on.
+        if site == key or (placed.cause == "norm-order" and key.layer - site.layer <= 1):
+            return True
+        shields = (
+            seen for seen in self._evidence[0].seen if seen.direction == key.direction and _shields(seen)
+        )
+        return not site.is_parameter and not any(site.order <= seen.order < key.order for seen in shields)
+
+    def _signature(self, key: Key, comparison: Comparison) -> list[Finding]:
+        if comparison.difference and comparison.difference.non_finite:
+            return [non_finite(key)]
+        evidence = next((item for item in self._evidence if item.case != PROBE), None)
+        if evidence is None or key not in failing_in([evidence], self._accepted, self._direction):
+            return []
+        dropout = signatures.matching_dropout(evidence, self._accepted, key)
+        if dropout and key not in failing_in([evidence], [*self._accepted, dropout], self._direction):
+            return _findings_of(dropout, key)
+        sample = evidence.sample or evidence
+        rounding = signatures.matching_rounding(sample, self._accepted, key, self._roundings(sample, key))
+        return _findings_of(rounding, key) if rounding else []
+
+    def _roundings(self, evidence: Evidence, key: Key) -> Iterator[tuple[Placed, float]]:
+        for fault, needed in signatures.rounding_suspects(key):
+            for layers in self._scopes():
+                if self._reaches(placed := Placed("reduced-precision", fault, layers), key):
+                    self._spend(evidence, placed, key)
+                    yield placed, needed
+
+    def _spend(self, evidence: Evidence, placed: Placed, key: Key) -> None:
+        stack = evidence.stack
+        passes = key.layer - placed.layers[0] + 1 if key.direction == FORWARD else 3 * len(stack.layers)
+        weights = sum(array.size for array in stack.layers[key.layer].weights.values())
+        self._shared.operations -= 2 * len(stack.x) * weights * passes
+        if self._shared.operations < 0:
+            raise _OutOfBudget
+
+
+def non_finite(key: Key) -> Finding:
+    return Finding(key, "non-finite", "NaN or infinity first appears here", KNOWN["non-finite"].remedy)
+
+
+def _shields(key: Key) -> bool:
+    """Whether a replay that starts afresh from this tensor forgets all that came before it."""
+    if key.direction == FORWARD:
+        return key.name not in QKV  # They are computed side by side.
+    return key.name in ("output", "ffn.norm", "ffn.residual", "attention.norm", "attention.residual")
+
+
+def _findings_of(placed: Placed, key: Key) -> list[Finding]:
+    fault, remedy = placed.fault, KNOWN[placed.cause].remedy
+    return [
+        Finding(_shown_at(fault, layer, key), placed.cause, fault.detail, remedy) for layer in placed.layers
+    ]
+
+
+def _shown_at(fault: Fault, layer: int, key: Key) -> Key:
+    """The first tensor that the fault changes, which the target may not have shown."""
+    if fault.direction == FORWARD:
+        return Key(layer, FORWARD, _SHOWN_AS.get(fault.site, fault.site))
+    if layer == key.layer:
+        return key
+    return Key(layer, fault.direction, "input" if fault.site in UNSEEN else fault.site)

@@ -1,0 +1,114 @@
+"""Faults that no replay repeats exactly, each known by the mark that it leaves on the first wrong tensor."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+
+import numpy as np
+
+from bert_parity.parity.arrays import Array, keep_mantissa, round_to
+from bert_parity.parity.diagnosis.edits import Fault, changed, narrowed
+from bert_parity.parity.diagnosis.faults import DENSE, RESULT_OF
+from bert_parity.parity.diagnosis.replay import Evidence, Placed
+from bert_parity.parity.tensors import BACKWARD, FORWARD, FORWARD_ORDER, Key
+from bert_parity.parity.verdict.comparison import root_mean_square
+
+# Errors from rounding to nearest are as good as random, so an unrelated error correlates with them by about
+# 1 / sqrt(elements), while roundings in a row share only the early ones with a replay. Cutting digits off also
+# shrinks every value, which other faults do too, so there only a close match counts.
+_LOOSE_MATCH, _CLOSE_MATCH = 0.35, 0.95
+_FORMATS: dict[str, tuple[Callable[[Array], Array], float]] = {
+    "10 bits of mantissa (TF32 or float16)": (partial(round_to, dtype="float16"), _LOOSE_MATCH),
+    "7 bits of mantissa (bfloat16)": (partial(round_to, dtype="bfloat16"), _LOOSE_MATCH),
+    "10 bits of mantissa, cut off (TF32)": (partial(keep_mantissa, bits=10, truncate=True), _CLOSE_MATCH),
+    "7 bits of mantissa, cut off (bfloat16)": (partial(keep_mantissa, bits=7, truncate=True), _CLOSE_MATCH),
+}
+_FORWARD_PRODUCTS = {module: RESULT_OF[module] for module in DENSE} | dict.fromkeys(
+    ("scores", "context"), "attention.context"
+)
+_BACKWARD_PRODUCTS = ("dx", "dw", "dv", "dp", "dq", "dk")
+_OPERANDS = ("left", "right")
+_LARGEST_ROUNDING = 0.05
+_FEWEST_ELEMENTS = 1000
+
+
+def rounding_suspects(key: Key) -> Iterator[tuple[Fault, float]]:
+    """Each with the correlation that it needs."""
+    for words, (narrow, needed) in _FORMATS.items():
+        if key.direction == FORWARD:
+            for product, site in _FORWARD_PRODUCTS.items():
+                for parts in (_OPERANDS, ("left",), ("right",)):
+                    yield (
+                        Fault(
+                            f"The {product} product keeps only {words}",
+                            site,
+                            narrowed([product], parts, narrow),
+                        ),
+                        needed,
+                    )
+            yield (
+                Fault(
+                    f"The scores keep only {words}",
+                    "attention.context",
+                    narrowed(["scores"], ["result"], narrow),
+                ),
+                needed,
+            )
+            for site in FORWARD_ORDER[2:-2]:
+                yield Fault(f"{site} keeps only {words}", site, changed(FORWARD, [site], narrow)), needed
+        products = tuple(_FORWARD_PRODUCTS) if key.direction == FORWARD else _BACKWARD_PRODUCTS
+        for parts in (_OPERANDS, (*_OPERANDS, "result")):
+            yield (
+                Fault(
+                    f"Products keep only {words}", key.name, narrowed(products, parts, narrow), key.direction
+                ),
+                needed,
+            )
+
+
+def matching_rounding(
+    evidence: Evidence, accepted: Sequence[Placed], key: Key, suspects: Iterator[tuple[Placed, float]]
+) -> Placed | None:
+    """The rounding whose errors are those of the target, in size and element by element."""
+    error = evidence.residual(accepted, key)
+    size = root_mean_square(error)
+    if error.size < _FEWEST_ELEMENTS or not 0 < size < _LARGEST_ROUNDING * root_mean_square(
+        evidence.seen[key]
+    ):
+        return None
+    best, closest = None, 0.0
+    for suspect, needed in suspects:
+        effect = error - evidence.residual([*accepted, suspect], key)
+        # What all tokens share has few degrees of freedom, and could agree by chance.
+        first, second = (array - array.mean(axis=0) for array in (error, effect))
+        sizes = root_mean_square(first), root_mean_square(second)
+        if sizes[0] / 3 < sizes[1] < sizes[0] * 3:
+            correlation = float(np.mean(first * second)) / (sizes[0] * sizes[1])
+            if correlation > max(needed, closest + 0.01):
+                best, closest = suspect, correlation
+        if closest > 0.99:
+            break
+    return best
+
+
+def matching_dropout(evidence: Evidence, accepted: Sequence[Placed], key: Key) -> Placed | None:
+    """Dropout with a mask read off the target: some elements are zero, and the rest larger by 1 / (1 - p)."""
+    site = key.name.replace(".residual", ".projection")
+    if key.direction != FORWARD or not np.isfinite(evidence.seen[key]).all():
+        return None
+
+    def multiplied(factor: Array | float, detail: str = "") -> Placed:
+        edit = changed(FORWARD, [site], lambda value: value * factor)
+        return Placed("dropout-active", Fault(detail, site, edit), (key.layer,))
+
+    found = evidence.residual([*accepted, multiplied(0.0)], key)
+    expected = found - evidence.residual(accepted, key)
+    kept = abs(found) > abs(expected) / 2
+    if kept.all() or not kept.any() or found.shape != evidence.seen[key].shape:
+        return None
+    scale = float((found * expected)[kept].sum() / (expected * expected)[kept].sum())
+    rate = 1 - 1 / scale if scale > 1 else 0.0
+    if not 0.5 * rate < 1 - kept.mean() < 1.5 * rate:
+        return None
+    factor = np.ones((len(evidence.stack.real), found.shape[1]))
+    factor[evidence.stack.real] = kept * scale
+    return multiplied(factor, f"Dropout of {rate:.2g} is applied to {site} in evaluation mode")

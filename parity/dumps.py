@@ -1,0 +1,65 @@
+"""Comparing two files of named arrays, key by key. There is no oracle here, so the tolerance is fixed."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from bert_parity.fixtures.errors import InputError, some_of
+from bert_parity.fixtures.formats import read_arrays
+from bert_parity.parity.arrays import upload
+from bert_parity.parity.tensors import FORWARD, Key
+from bert_parity.parity.verdict.comparison import Allowance, Comparison, Expected, root_mean_square
+
+# `rtol` by the coarser of the two dtypes. `atol` is this times the first array's root mean square.
+# Whole numbers must be equal.
+TOLERANCES = {"float64": 1e-9, "float32": 5e-5, "float16": 2e-2, "bfloat16": 1.5e-1}
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One key. Without a `comparison`, `problem` says why there is none."""
+
+    key: str
+    comparison: Comparison | None = None
+    problem: str = ""
+
+    @property
+    def passed(self) -> bool:
+        return self.comparison is not None and self.comparison.passed
+
+
+def compare_dumps(
+    first: str, second: str, rtol: float | None, atol: float | None, common_only: bool
+) -> Iterator[Entry]:
+    """In the first file's order, reading one pair at a time."""
+    ours, theirs = read_arrays(first), read_arrays(second)
+    if not ours.keys() & theirs.keys():
+        raise InputError(
+            f"{first} has {some_of(list(ours)) or 'no arrays'} and {second} has {some_of(list(theirs)) or 'none'}, "
+            "so nothing would be compared. Save the same tensors under the same keys."
+        )
+    for key in {**ours, **theirs}:
+        if key not in ours or key not in theirs:
+            if not common_only:
+                yield Entry(key, problem=f"only in {first if key in ours else second}")
+        elif ours[key].shape != theirs[key].shape:
+            yield Entry(key, problem=f"shapes {list(ours[key].shape)} and {list(theirs[key].shape)}")
+        elif 0 in ours[key].shape:
+            yield Entry(key, problem="empty")
+        else:
+            yield Entry(
+                key,
+                _compare(key, np.atleast_1d(ours[key].load()), np.atleast_1d(theirs[key].load()), rtol, atol),
+            )
+
+
+def _compare(
+    key: str, expected: np.ndarray, actual: np.ndarray, rtol: float | None, atol: float | None
+) -> Comparison:
+    tolerance = max(TOLERANCES.get(array.dtype.name, 0.0) for array in (expected, actual))
+    expected = upload(expected, np)
+    magnitude = root_mean_square(expected[np.isfinite(expected)])
+    wanted = Expected(expected, Allowance(tolerance, tolerance * magnitude), magnitude).overridden(rtol, atol)
+    with np.errstate(all="ignore"):
+        return wanted.compare("dump", Key(0, FORWARD, key), actual)
