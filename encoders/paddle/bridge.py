@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import functools
 import inspect
+import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import numpy as np
 import paddle
@@ -45,32 +46,56 @@ def _forward(operation: Operation, inputs: Sequence[Any], key: int | None, save:
     return [tensor_of(output) for output in operation.forward(call, buffers)]
 
 
+class _Node(NamedTuple):
+    operation: Operation
+    inputs: Sequence[Any]
+    key: int | None
+    wanted: Wanted
+
+
+# Paddle refuses the gradient of a tensor argument that `paddle.grad` did not ask for, and does not say which
+# those are. Paddle 3 accepts any gradients for a list argument, but Paddle 2 loses track of its items.
+_AS_LIST = int(paddle.__version__.split(".")[0]) != 2
+
+
+def _versions(tensors: Sequence[Any]) -> list[int]:
+    return [tensor.inplace_version for tensor in tensors if tensor is not None]
+
+
 class FusedOperation(paddle.autograd.PyLayer):
     @staticmethod
-    def forward(ctx: Any, details: tuple[Operation, int | None, Wanted], *inputs: Any) -> tuple[Any, ...]:
-        operation, key, _ = ctx.details = details
-        outputs = _forward(operation, inputs, key, save=True)
+    def forward(ctx: Any, node: _Node, *tensors: Any) -> tuple[Any, ...]:
+        """`tensors` repeats the inputs that want a gradient, for Paddle to connect."""
+        operation, inputs = node.operation, node.inputs
+        outputs = _forward(operation, inputs, node.key, save=True)
         results = tuple(outputs[: operation.results])
         if operation.saves_results:  # a result would own this context, and never be freed
             outputs[: operation.results] = [result.detach() for result in results]
-        ctx.present = [tensor is not None for tensor in inputs]
-        ctx.save_for_backward(*operation.inputs_to_save(inputs), *operation.outputs_to_save(outputs))
+        kept = *operation.inputs_to_save(inputs), *operation.outputs_to_save(outputs)
+        ctx.save_for_backward(*kept)
+        ctx.node, ctx.versions = (
+            node._replace(inputs=()),
+            _versions(kept),
+        )
         if operation.differentiable < operation.results:
             ctx.mark_non_differentiable(*results[operation.differentiable :])
         return results
 
     @staticmethod
     def backward(ctx: Any, *d_results: Any) -> tuple[Any, ...]:
-        operation, key, wanted = ctx.details
-        kept, count = buffers_of(ctx.saved_tensor()), len(wanted)
+        if paddle.is_grad_enabled():
+            raise RuntimeError("the fused kernels have no second derivative; do not pass create_graph=True")
+        (operation, _, key, wanted), tensors = ctx.node, ctx.saved_tensor()
+        if _versions(tensors) != ctx.versions:
+            raise RuntimeError("a tensor that a fused op needs for backward has been changed in place")
+        kept, count = buffers_of(tensors), len(wanted)
         d_buffers = buffers_of(d_results[: operation.differentiable])
         call = Call(context_on(d_buffers[0].device), key)
-        gradients = wanted_gradients(
+        found = wanted_gradients(
             operation.backward(call, kept[:count], kept[count:], d_buffers, wanted), wanted
         )
-        return tuple(
-            found and tensor_of(found) for found, given in zip(gradients, ctx.present, strict=True) if given
-        )
+        gradients = [tensor_of(gradient) for gradient in found if gradient]
+        return (gradients,) if _AS_LIST else tuple(gradients)
 
 
 class PaddleBridge(Bridge):
@@ -80,7 +105,11 @@ class PaddleBridge(Bridge):
         if operation.differentiable and paddle.is_grad_enabled():
             wanted = [None if x is None or x.stop_gradient else dtype_name(x.dtype) for x in inputs]
             if any(wanted):
-                return FusedOperation.apply((operation, key, wanted), *inputs)
+                tensors = list(itertools.compress(inputs, wanted))
+                node = _Node(operation, inputs, key, wanted)
+                return (
+                    FusedOperation.apply(node, tensors) if _AS_LIST else FusedOperation.apply(node, *tensors)
+                )
         return _forward(operation, inputs, key, save=False)
 
     def dtype(self, tensor: Any) -> str:

@@ -11,6 +11,8 @@ from paddle.base import framework
 from bert_parity.encoders.paddle.encoder import BertEncoder
 from bert_parity.encoders.paddle.memory import DTYPES, current_place, numpy_array, paddle_array
 
+__all__ = ["EncoderProgram", "Outcome"]
+
 
 class Outcome(NamedTuple):
     output: np.ndarray

@@ -167,6 +167,31 @@ def test_frozen_parameters_get_no_gradient(build, arrays, step, device, frozen):
         assert actual is None if frozen in name else np.array_equal(actual, wanted)
 
 
+def test_an_input_without_a_gradient(build, arrays, step, same):
+    encoder, (hidden, mask, gradient) = build(), map(to_tensor, arrays)
+    encoder(hidden, mask)[-1].backward(gradient)
+    same([parameter.grad.numpy() for parameter in encoder.parameters()], step(build(), *arrays)[2:])
+
+
+def test_paddle_grad_may_ask_for_some_gradients_only(build, arrays, step, same):
+    if paddle.__version__.startswith("2."):
+        pytest.skip("a PyLayer of Paddle 2 cannot")
+    encoder, (hidden, mask, gradient), expected = build(), map(to_tensor, arrays), step(build(), *arrays)
+    hidden.stop_gradient = False
+    for tensor, wanted in ((hidden, expected[1]), (encoder.parameters()[3], expected[5])):
+        same([paddle.grad(encoder(hidden, mask), tensor, gradient)[0].numpy()], [wanted])
+
+
+def test_gradients_that_would_be_wrong_are_refused(build, arrays):
+    encoder, hidden = build(), to_tensor(arrays[0], stop_gradient=False) * 1
+    with pytest.raises((RuntimeError, OSError), match="second derivative"):
+        paddle.grad(encoder(hidden), [hidden, *encoder.parameters()], create_graph=True)
+    output = encoder(hidden)[-1]
+    hidden.scale_(2)
+    with pytest.raises((RuntimeError, OSError), match="changed in place"):
+        output.backward()
+
+
 def test_gradients_accumulate(build, arrays, step, close):
     encoder = build()
     for half in (slice(0, 2), slice(2, 4)):
