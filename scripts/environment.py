@@ -24,7 +24,7 @@ VENV = ROOT / ".venv"
 VENV_PYTHON = VENV / "bin" / "python"
 PADDLE2 = ROOT / ".venv-paddle2"
 SUPPORTED_PYTHONS = ("3.11", "3.12")
-RUNTIME_MODULES = ("numpy", "scipy", "ml_dtypes", "h5py", "psutil", "safetensors", "tokenizers", "rich")
+RUNTIME_MODULES = ("numpy", "scipy", "ml_dtypes", "h5py", "psutil", "safetensors", "tokenizers")
 
 _COMPUTE_MAJOR, _COMPUTE_MINOR = 75, 76  # In the driver's CUdevice_attribute.
 
