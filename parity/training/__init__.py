@@ -1,0 +1,1 @@
+"""Training parity: every target takes the same steps, each with its own framework's optimiser."""

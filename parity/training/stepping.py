@@ -1,0 +1,135 @@
+"""Training one target, in this process, and passing its history on in a trace."""
+
+import importlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from bert_parity.fixtures.fixture import Fixture
+from bert_parity.fixtures.parameter_map import ParameterMap
+from bert_parity.parity.targets.building import built
+from bert_parity.parity.targets.framework import Tensor
+from bert_parity.parity.targets.models import DynamicModel, Model
+from bert_parity.parity.targets.recorder import describe, with_dropout
+from bert_parity.parity.targets.recording import Run
+from bert_parity.parity.targets.spec import Job, Target
+from bert_parity.parity.targets.weights import Parameters
+from bert_parity.parity.tensors import FORWARD, Key
+from bert_parity.parity.trace import Header, Tensors, TraceWriter, writing
+from bert_parity.parity.training.task import Diary, History, Recipe, Task, squared_error
+
+_WATCHED, _FINAL = "training-watched", "training-final"
+_LOSS = Key(0, FORWARD, "loss")
+
+# Takes a batch of inputs, makes one update, and returns the loss.
+Step = Callable[[np.ndarray], float]
+
+
+@dataclass(frozen=True)
+class Trainer:
+    """What a framework's module here (`torch_steps`, `paddle_steps`) makes for a dynamic model.
+
+    Attributes:
+        autocast: Returns the context in which the forward pass runs.
+        update: Given the loss, runs backward and the optimiser, and clears the gradients.
+    """
+
+    autocast: Callable[[], Any]
+    update: Callable[[Tensor], None]
+
+
+def record_training(target: Target, fixture: Fixture, job: Job) -> None:
+    assert job.training is not None
+    settings, recipe = job.settings, Recipe(**job.training)
+    header = Header(target.name, fixture.content_hash, settings.dtype, settings.dropout, settings.seed)
+    config = with_dropout(fixture.config, settings.dropout or 0.0)
+    # Master weights and inputs are float32. The tested dtype is only what the model computes in.
+    masters = replace(job, settings=replace(settings, dtype="float32"))
+    task = Task(fixture, settings.seed)
+    with writing(job.trace) as writer, built(target, config, masters) as (model, header.backend):
+        framework = model.framework
+        # Even around the fused encoder, the loss and the optimiser are the framework's own kernels.
+        framework.require_own_kernels("float32" if model.fused else settings.dtype)
+        side = importlib.import_module(f"{__package__}.{framework.name}_steps")
+        if isinstance(model, DynamicModel):
+            names = _loaded(model, fixture, masters)
+            trainer = side.trainer(model, _trainable(model, names, fixture), recipe, settings.dtype)
+            step = _dynamic_step(model, names, trainer, task, Run(masters, fixture, writer, None))
+        else:
+            model, step = side.static_trainer(framework, config, fixture.mask, task, recipe, settings)
+            names = _loaded(model, fixture, masters)
+        diary = Diary(fixture, settings.seed)
+        for number in range(1, recipe.steps + 1):
+            loss = step(task.inputs(number))
+            weights = _weights(model, names, fixture)
+            diary.add(loss, weights)
+        _write_history(writer, diary.finish(weights), fixture)
+        describe(model, header)
+        writer.finish(header)
+
+
+def read_history(trace: Tensors, fixture: Fixture) -> History:
+    watched, final = (
+        {name: trace.read(case, key) for name, key in _keys(fixture).items()} for case in (_WATCHED, _FINAL)
+    )
+    return History(trace.read(_WATCHED, _LOSS), watched, final)
+
+
+def _write_history(writer: TraceWriter, history: History, fixture: Fixture) -> None:
+    writer.write(_WATCHED, _LOSS, history.losses)
+    for name, key in _keys(fixture).items():
+        writer.write(_WATCHED, key, history.watched[name])
+        writer.write(_FINAL, key, history.final[name])
+
+
+def _keys(fixture: Fixture) -> dict[str, Key]:
+    return {
+        name: Key.of_parameter(name, FORWARD, fixture.config.num_hidden_layers) for name in fixture.weights
+    }
+
+
+def _loaded(model: Model, fixture: Fixture, job: Job) -> ParameterMap:
+    parameters = Parameters(model, fixture, job)
+    if not job.settings.keep_weights:
+        parameters.load(fixture)
+    return parameters.names
+
+
+def _held(names: ParameterMap, fixture: Fixture) -> list[str]:
+    """The model's names for the encoder's parameters. Embeddings and heads are not trained."""
+    return [binding.name for binding in names.bindings if binding.canonical[0] in fixture.weights]
+
+
+def _trainable(model: DynamicModel, names: ParameterMap, fixture: Fixture) -> list[Tensor]:
+    distinct = {model.identities[name]: name for name in _held(names, fixture) if not model.is_frozen(name)}
+    return [model.parameters[name] for name in distinct.values()]
+
+
+def _weights(model: Model, names: ParameterMap, fixture: Fixture) -> Mapping[str, np.ndarray]:
+    """A bias that the model lacks counts as one that stays at zero."""
+    absent = {name: np.zeros_like(fixture.weights[name]) for name in names.missing if name in fixture.weights}
+    return absent | names.to_canonical({name: model.get_parameter(name) for name in _held(names, fixture)})
+
+
+def _dynamic_step(model: DynamicModel, names: ParameterMap, trainer: Trainer, task: Task, run: Run) -> Step:
+    framework = model.framework
+    goal, row_weights = framework.tensor(task.goal), framework.tensor(task.row_weights)
+    # Padded rows may hold anything, NaN too, so a weight of zero would not keep them out of the loss.
+    real = framework.tensor(np.flatnonzero(run.fixture.mask))
+
+    def real_rows(tensor: Tensor) -> Tensor:
+        return tensor if len(tensor.shape) == 2 else tensor.flatten(0, 1)[real]
+
+    goal, row_weights = real_rows(goal), real_rows(row_weights)
+
+    def step(inputs: np.ndarray) -> float:
+        with framework.gradients_enabled(True):
+            with trainer.autocast():
+                output = model.forward(run, names, framework.tensor(inputs))
+            loss = squared_error(real_rows(output), goal, row_weights)
+            trainer.update(loss)
+        return float(framework.array(loss).item())
+
+    return step
