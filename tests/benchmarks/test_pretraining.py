@@ -1,0 +1,42 @@
+"""The end-to-end benchmark's contenders, at a small size on the CPU."""
+
+import importlib
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+torch = pytest.importorskip("torch")
+pytest.importorskip("transformers")
+
+SIZES = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 96}
+
+
+@pytest.fixture
+def suite(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2])
+    return importlib.import_module("benchmarks.pretraining")
+
+
+@pytest.fixture
+def race(suite):
+    torch.manual_seed(0)
+    return suite.Race(SIZES, 128, np.array([16, 5, 9, 12]), "cpu")
+
+
+def test_the_contenders_agree_and_each_trains_every_parameter(race):
+    race.verify()
+    for name, (model, _, _) in race.entrants.items():
+        before = {key: parameter.detach().clone() for key, parameter in model.named_parameters()}
+        race.step(name)
+        # The key's bias has no gradient in theory.
+        assert all(
+            not torch.equal(parameter, before[key]) or key.endswith("key.bias")
+            for key, parameter in model.named_parameters()
+        )
+
+
+def test_a_wrong_result_is_never_timed(race):
+    race.fused.bert.encoder.layer[1].register_forward_hook(lambda _, __, output: output * 1.1)
+    with pytest.raises(AssertionError, match="in ours errs"):
+        race.verify()
