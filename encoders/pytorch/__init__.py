@@ -5,9 +5,22 @@ from typing import TypeVar
 import torch
 
 from bert_parity.encoders.pytorch.encoder import BertEncoder, BertLayer
+from bert_parity.encoders.pytorch.multihead import (
+    EncdecMultiheadAttn,
+    SelfMultiheadAttn,
+    multi_head_attention,
+)
 from bert_parity.fixtures.config import BertConfig
 
-__all__ = ["BertConfig", "BertEncoder", "BertLayer", "fuse_hugging_face"]
+__all__ = [
+    "BertConfig",
+    "BertEncoder",
+    "BertLayer",
+    "EncdecMultiheadAttn",
+    "SelfMultiheadAttn",
+    "fuse_hugging_face",
+    "multi_head_attention",
+]
 
 _Model = TypeVar("_Model", bound=torch.nn.Module)
 

@@ -1,0 +1,1 @@
+"""apex's attention modules, Ascend's attention op and FasterTransformer's decoder, free of any framework."""
