@@ -4,7 +4,7 @@ import argparse
 import contextlib
 
 from bert_parity.parity.checking import run_check
-from bert_parity.parity.commands import options
+from bert_parity.parity.commands import module_check, options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -12,8 +12,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_target_options(parser)
     options.add_plan_options(parser)
     options.add_verdict_options(parser)
+    module_check.add_arguments(parser)
 
 
+@module_check.unless_module
 def run(arguments: argparse.Namespace) -> int:
     settings, plan = options.settings_from(arguments), options.plan_from(arguments)
     with contextlib.closing(options.pool_from(arguments, plan)) as pool:

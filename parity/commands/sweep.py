@@ -9,7 +9,7 @@ from typing import Any
 from bert_parity.fixtures.atomic import write_text
 from bert_parity.fixtures.errors import InputError
 from bert_parity.parity.checking import run_check
-from bert_parity.parity.commands import options
+from bert_parity.parity.commands import module_check, options
 from bert_parity.parity.reports.data import as_json, pair_data
 from bert_parity.parity.reports.wording import count, ratio_text, subject_lines, verdict_line
 from bert_parity.parity.results import Report
@@ -23,8 +23,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_target_options(parser)
     options.add_plan_options(parser)
     options.add_verdict_options(parser, html=False)
+    module_check.add_arguments(parser)
 
 
+@module_check.unless_module
 def run(arguments: argparse.Namespace) -> int:
     first, plan = options.settings_from(arguments), options.plan_from(arguments)
     if arguments.seeds < 1:

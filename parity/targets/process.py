@@ -45,6 +45,8 @@ def usable_cores() -> int:
 class Worker:
     """Starts at once, so that the framework is imported by the time there is a job."""
 
+    entry = f"{__package__}.worker"
+
     def __init__(self, name: str, python: str | None, log: Path, threads: int) -> None:
         self._name, self._python, self._log, self._threads = name, python, log, threads
         self._lock = threading.Lock()
@@ -87,7 +89,7 @@ class Worker:
             if self._running is None and not self._closed:
                 ours, theirs = Pipe()
                 command = python_command(
-                    self._python, f"{__package__}.worker", "child.main(int(sys.argv[2]), sys.argv[3])"
+                    self._python, self.entry, "child.main(int(sys.argv[2]), sys.argv[3])"
                 )
                 with theirs, self._log.open("wb") as log:
                     process = subprocess.Popen(

@@ -1,0 +1,1 @@
+"""`bert-parity check --module`: the apex, Ascend and FasterTransformer replacements against oracles."""
