@@ -21,9 +21,12 @@ SUITES: dict[str, tuple[str, ...]] = {
     **{f"attention-{dtype}": ("attention", "cases", dtype) for dtype in DTYPES},
     "operations": ("operations", "cases"),
     "serving": ("serving", "cases"),
+    **{f"apex-{kind}": ("attention_modules", "cases", kind) for kind in ("self", "encdec")},
+    **{f"decoder-{length}": ("decoder", "cases", length) for length in ("32", "128")},
     "processes": ("processes", "cases"),
     "stack": ("scaling", "stack_cases"),
     "scaling": ("scaling", "cases"),
+    "pretraining": ("pretraining", "cases"),
 }
 
 

@@ -1,0 +1,84 @@
+"""FasterTransformer's decoder over a whole generation, beside the plain reference."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import cupy
+import torch
+
+from benchmarks.case import OURS, Case, Goal
+from benchmarks.verification import require_close
+from bert_parity.encoders.pytorch import decoder
+from bert_parity.encoders.replacements.decoder_weights import NAMES
+from bert_parity.parity.arrays import upload
+from bert_parity.parity.oracle.arithmetic import Exact, Honest
+from bert_parity.parity.replacements.decoder import Decoder
+from bert_parity.parity.replacements.subject import for_oracle
+from bert_parity.parity.settings import Settings
+from bert_parity.parity.verdict.allowance import expect
+
+LAYERS, HEADS, HEAD_SIZE = 6, 8, 64
+EAGER, GRAPHED = "ONMTDecoder", "ONMTDecoder in a CUDA graph"
+
+
+def _graphed(generate: Callable[[], Sequence[torch.Tensor]]) -> Callable[[], Sequence[torch.Tensor]]:
+    """All steps as one graph, which leaves the reference no work on the host at all."""
+    generate()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        outputs = generate()
+
+    def replay() -> Sequence[torch.Tensor]:
+        graph.replay()
+        return outputs
+
+    return replay
+
+
+def _case(batch: int, length: int) -> Case:
+    subject = Decoder(batch, length, HEADS, HEAD_SIZE, LAYERS)
+    given = replace(subject, steps=1).inputs(Settings("float16"), cupy)
+    on_card = {name: torch.tensor(array, device="cuda") for name, array in given.items()}
+    memory, first, lengths = on_card["memory"].half(), on_card["free"][0].half(), on_card["lengths"]
+    weights = decoder.DecoderWeights(LAYERS, subject.width)
+    weights.w = [[on_card[f"{layer}.{name}"] for name in NAMES] for layer in range(LAYERS)]
+    weights.to_half()
+    fused = decoder.CustomDecoder(LAYERS, HEADS, HEAD_SIZE, weights, True)
+    plain = decoder.ONMTDecoder(LAYERS, HEADS, HEAD_SIZE, weights)
+    padding = ~decoder.sequence_mask(lengths, length)[:, None]
+
+    def ours() -> list[torch.Tensor]:
+        x, caches = first, decoder.init_op_cache(LAYERS, batch, 1, length, subject.width, True)
+        for _ in range(length):
+            x, *caches = fused(x, memory, lengths, *caches)
+        return [x]
+
+    @torch.no_grad()
+    def reference() -> list[torch.Tensor]:
+        x, cache = first, decoder.init_onmt_cache(LAYERS, memory)
+        for step in range(length):
+            x = plain(x, memory, padding, cache, step)
+        return [x]
+
+    contenders: dict[str, Callable[[], Any]] = {OURS: ours, EAGER: reference, GRAPHED: _graphed(reference)}
+
+    def verify() -> None:
+        exact, honest = (
+            upload(subject.generate(for_oracle(given, count, "float16", cupy), count, "free")[0][-1], cupy)
+            for count in (Exact(), Honest("float16"))
+        )
+        for name, generate in contenders.items():
+            require_close(name, generate(), [expect(exact, honest, "float16")])
+
+    goals = [
+        Goal("Decoder, against its eager reference", 5.0, against=(EAGER,)),
+        Goal("Decoder, against its reference in a CUDA graph", 1.2, against=(GRAPHED,)),
+    ]
+    return Case(f"{LAYERS} layers, batch {batch}, {length} steps", "float16", goals, contenders, verify)
+
+
+def cases(length: str) -> list[Case]:
+    return [_case(batch, int(length)) for batch in (1, 32, 128)]
