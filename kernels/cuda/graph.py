@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from bert_parity.kernels.cuda.runtime import on_device
+from bert_parity.kernels.cuda.runtime import _stream, on_device
 
 _capturing = threading.Lock()  # backward passes run on threads of their own
 
@@ -37,7 +37,7 @@ class Graph:
 
     def launch(self, stream: int) -> None:
         with on_device(self._device):
-            _cuda().runtime.graphLaunch(self._captured.graphExec, stream)
+            self._captured.launch(_stream(stream, self._device))
 
 
 def capture(device: int, launch_on: Callable[[int], None]) -> Graph:
