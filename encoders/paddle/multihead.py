@@ -12,13 +12,13 @@ from paddle import nn
 from bert_parity.encoders.operation import Tensor
 from bert_parity.encoders.paddle import health
 from bert_parity.encoders.paddle.algebra import ALGEBRA
-from bert_parity.encoders.paddle.bridge import BRIDGE, draw_seed
+from bert_parity.encoders.paddle.bridge import BRIDGE, draw_seed, unconverted
 from bert_parity.encoders.paddle.memory import set_parameter
 from bert_parity.encoders.paddle.parameters import HostNormal, LayerNorm
 from bert_parity.encoders.replacements import apex
 from bert_parity.encoders.replacements.ascend import Ascend
 
-multi_head_attention = Ascend(BRIDGE).multi_head_attention
+multi_head_attention = unconverted(Ascend(BRIDGE).multi_head_attention)
 
 
 def _add_zeros(layer: nn.Layer, name: str, shape: tuple[int, ...]) -> None:
@@ -32,6 +32,7 @@ def _add_zeros(layer: nn.Layer, name: str, shape: tuple[int, ...]) -> None:
 
 class _Layer(apex.ApexAttention, nn.Layer):
     _bridge, _algebra = BRIDGE, ALGEBRA
+    forward = unconverted(apex.ApexAttention.forward)
 
     def __init__(self) -> None:
         super().__init__()

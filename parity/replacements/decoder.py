@@ -170,7 +170,7 @@ class _Fused:
 
 
 def _read(trial: Trial, tensor: Any) -> np.ndarray:
-    return trial.ours(".bridge").BRIDGE.read(tensor).astype(np.float32)
+    return trial.ours(".bridge").BRIDGE.read(tensor)
 
 
 class _Plain:

@@ -52,3 +52,29 @@ def test_the_decoders_cache_grows_in_place():
         addresses.add(caches[0].data_ptr())
     assert len(addresses) == 1 and np.isfinite(x.numpy()).all()
     assert decoder.sequence_mask(lengths).numpy().sum(axis=1).tolist() == [1, 5, 3]
+
+
+@pytest.mark.parametrize("full_graph", [False, True])
+def test_to_static_gives_the_dynamic_results(full_graph):
+    class Model(paddle.nn.Layer):
+        def __init__(self):
+            super().__init__()
+            self.attention = EncdecMultiheadAttn(16, 2, 0.2, bias=True, include_norm_add=True)
+
+        def forward(self, query, key, hidden):
+            return self.attention(query, key, key, hidden, dropout_key=5)[0] * 2
+
+    def train(call):
+        query = normal(5, 3, 16)
+        query.stop_gradient = False
+        model.clear_gradients()
+        output = call(query, normal(4, 3, 16), to_tensor(np.eye(3, 4, dtype=bool)))
+        paddle.autograd.backward([output], [normal(5, 3, 16)])
+        return [
+            x.numpy() for x in (output, query.grad, *(parameter.grad for parameter in model.parameters()))
+        ]
+
+    model = Model()
+    expected = train(model)
+    found = train(paddle.jit.to_static(model, full_graph=full_graph))
+    assert all(np.array_equal(*pair) and pair[0].any() for pair in zip(found, expected, strict=True))
