@@ -171,13 +171,15 @@ class _Backward:
         self.observe = observe
         self.gradients: dict[str, Buffer] = {}
 
-    def dense(self, name: str, d_out: Buffer, x: Buffer, transposed: bool) -> None:
-        weight, bias = f"{name}_weight", f"{name}_bias"
-        dtype, bias_dtype = self.dtypes[weight], self.dtypes[bias]
-        if dtype or bias_dtype:
-            self.gradients[weight], self.gradients[bias] = ops.linear_weight_gradient(
-                self.ctx, d_out, x, transposed=transposed, dtype=dtype, bias_dtype=bias_dtype
-            )
+    def dense(self, **layers: tuple[Buffer, Buffer]) -> None:
+        """The weight gradients of dense layers, from each one's output gradient and input."""
+        wanted = {}
+        for name, (d_out, x) in layers.items():
+            dtypes = self.dtypes[f"{name}_weight"], self.dtypes[f"{name}_bias"]
+            if any(dtypes):
+                wanted[name] = ops.Dense(d_out, x, self.spec.transposed and name != "qkv", *dtypes)
+        for name, pair in zip(wanted, ops.linear_weight_gradients(self.ctx, *wanted.values()), strict=True):
+            self.gradients[f"{name}_weight"], self.gradients[f"{name}_bias"] = pair
 
     def norm(
         self, name: str, d_out: Buffer, summed: Buffer, statistics: Buffer, dropout_site: str
@@ -204,8 +206,7 @@ class _Backward:
             "ffn_norm", d_out, saved.ffn_residual, saved.ffn_norm_statistics, "ffn_output"
         )
         self.observe("ffn.residual", d_skip)
-        self.dense("ffn_out", d_dense, saved.activation, transposed)
-        d_dense = ops.linear_input_gradient(
+        d_preactivation = ops.linear_input_gradient(
             ctx,
             d_dense,
             self.weights.ffn_out_weight,
@@ -213,10 +214,10 @@ class _Backward:
             activation=self.spec.activation,
             preactivation=saved.preactivation,
         )
-        self.observe("ffn.preactivation", d_dense)
-        self.dense("ffn_in", d_dense, saved.attention_norm, transposed)
+        self.observe("ffn.preactivation", d_preactivation)
+        self.dense(ffn_out=(d_dense, saved.activation), ffn_in=(d_preactivation, saved.attention_norm))
         return ops.linear_input_gradient(
-            ctx, d_dense, self.weights.ffn_in_weight, transposed=transposed, residual=d_skip
+            ctx, d_preactivation, self.weights.ffn_in_weight, transposed=transposed, residual=d_skip
         )
 
     def attention(self, d_out: Buffer, x: Buffer) -> Buffer:
@@ -230,16 +231,15 @@ class _Backward:
             "attention_output",
         )
         self.observe("attention.residual", d_skip)
-        self.dense("attention_output", d_dense, saved.context, spec.transposed)
-        d_dense = ops.linear_input_gradient(
+        d_context = ops.linear_input_gradient(
             ctx, d_dense, self.weights.attention_output_weight, transposed=spec.transposed
         )
-        self.observe("attention.context", d_dense)
+        self.observe("attention.context", d_context)
         query, key, value = split_heads(saved.qkv, spec.heads, 3)
         d_qkv = ctx.empty(saved.qkv.shape, saved.qkv.dtype)
         ops.attention_gradient(
             ctx,
-            d_dense,
+            d_context,
             saved.context,
             saved.attention_statistics,
             query,
@@ -251,7 +251,7 @@ class _Backward:
             dropout=_dropout(spec, self.batch, "attention"),
         )
         self.observe("attention.qkv", d_qkv)
-        self.dense("qkv", d_qkv, x, transposed=False)
+        self.dense(attention_output=(d_dense, saved.context), qkv=(d_qkv, x))
         d_x = ops.linear_input_gradient(ctx, d_qkv, self.weights.qkv_weight, residual=d_skip)
         self.observe("input", d_x)
         return d_x

@@ -20,6 +20,7 @@ class Sequences:
 
     - `tile_count` x (sequence, first position, first row of the sequence, its length): the attention work,
       longest sequence first. Spare rows count as sequence `count`; unused entries have length 0.
+    - `count` x the same: the first entry of each sequence that has rows, in that order.
     - `rows` x (sequence, position): each row's coordinates, which dropout is a function of.
     - `count + 2` offsets: the caller's `count + 1`, then `rows`.
 
@@ -32,15 +33,19 @@ class Sequences:
 
     @staticmethod
     def table_size(count: int, rows: int) -> int:
-        return 4 * (rows // TILE_ROWS + count + 1) + 2 * rows + count + 2
+        return 4 * (rows // TILE_ROWS + 2 * count + 1) + 2 * rows + count + 2
 
     @property
     def tile_count(self) -> int:
         return self.rows // TILE_ROWS + self.count + 1
 
     @property
-    def coordinates_pointer(self) -> int:
+    def order_pointer(self) -> int:
         return self.table.pointer + 16 * self.tile_count
+
+    @property
+    def coordinates_pointer(self) -> int:
+        return self.order_pointer + 16 * self.count
 
     @property
     def offsets_pointer(self) -> int:

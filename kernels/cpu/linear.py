@@ -43,11 +43,14 @@ def product(
     out.array()[...] = _finish(values, epilogue)
 
 
-def weight_gradient(d_out: Buffer, x: Buffer, transposed: bool, *, d_weight: Buffer, d_bias: Buffer) -> None:
-    upstream = load(d_out)
-    values = upstream.T @ load(x)
-    d_weight.array()[...] = values.T if transposed else values
-    d_bias.array()[...] = upstream.sum(axis=0, dtype=np.float64)
+def weight_gradients(
+    operands: tuple[tuple[Buffer, Buffer, bool], ...], *, gradients: tuple[tuple[Buffer, Buffer], ...]
+) -> None:
+    for (d_out, x, transposed), (d_weight, d_bias) in zip(operands, gradients, strict=True):
+        upstream = load(d_out)
+        values = upstream.T @ load(x)
+        d_weight.array()[...] = values.T if transposed else values
+        d_bias.array()[...] = upstream.sum(axis=0, dtype=np.float64)
 
 
 def elementwise(x: Buffer, epilogue: Epilogue, *, out: Buffer) -> None:

@@ -17,8 +17,11 @@ from bert_parity.kernels.sequences import TILE_ROWS, Sequences
 
 _HEADS = struct.Struct("=Q2i")
 _TABLES = struct.Struct("=5Q4q")
-_SIZES = struct.Struct("=5if")
+_SIZES = struct.Struct("=5ifQ")
 _EXCHANGE_BYTES = 2 * 1280
+_FUSED_SHARED = 216 * 1024
+_FUSED_NEAR_STEPS = 8
+_FUSED_LONGEST_MEAN = 1024
 
 
 class _Variant(NamedTuple):
@@ -28,6 +31,15 @@ class _Variant(NamedTuple):
     aligned: bool
     masked: bool
     dropout: bool
+
+    def macros(self) -> dict[str, int]:
+        own = {
+            "HOPPER": self.hopper,
+            "HEAD_SIZE": self.head_size,
+            "MASKED": self.masked,
+            "DROPOUT": self.dropout,
+        }
+        return own | element_macros(self.dtype, self.aligned)
 
 
 class _Occupancy(NamedTuple):
@@ -59,18 +71,19 @@ def _kernel(name: str, variant: _Variant) -> Kernel:
     shared = (groups * owned + 2 * stages) * tile_bytes + barrier_bytes
     if name == "attention_key_gradient":
         shared += groups * _EXCHANGE_BYTES
-    source = program(
-        name,
-        HOPPER=variant.hopper,
-        HEAD_SIZE=variant.head_size,
-        MASKED=variant.masked,
-        DROPOUT=variant.dropout,
-        GROUPS=groups,
-        STAGES=stages,
-        BLOCKS=blocks,
-        **element_macros(variant.dtype, variant.aligned),
-    )
+    source = program(name, GROUPS=groups, STAGES=stages, BLOCKS=blocks, **variant.macros())
     return Kernel(source, name, 128 * groups, shared)
+
+
+@functools.cache
+def _fused_kernel(variant: _Variant) -> Kernel:
+    name = "attention_fused_gradient"
+    return Kernel(program(name, **variant.macros()), name, 384, _FUSED_SHARED)
+
+
+def _fills_the_card(sequences: Sequences, heads: int, processors: int) -> bool:
+    """Whether whole heads are small and many enough to share out evenly, as the fused kernel needs."""
+    return sequences.count * heads >= processors and sequences.rows <= _FUSED_LONGEST_MEAN * sequences.count
 
 
 def _pack_heads(heads: Heads) -> bytes:
@@ -109,18 +122,33 @@ class _Problem:
         for group in (inputs, results):
             self.tensors += b"".join(map(_pack_heads, group)).ljust(4 * _HEADS.size, b"\0")
 
-    def launch(self, name: str, owned: Sequences, streamed: Sequences, delta: Buffer | None = None) -> None:
-        scores, kernel = self.scores, _kernel(name, self.variant)
+    def _parameters(
+        self, tiles: int, streamed: Sequences, delta: Buffer | None, scratch: Buffer | None
+    ) -> bytes:
+        scores = self.scores
         mask_strides, mask_shape = _mask_layout(scores.mask)
-        tables = self.statistics.pointer, address(delta), owned.table.pointer, streamed.offsets_pointer
-        parameters = (
-            self.tensors
-            + _TABLES.pack(*tables, address(scores.mask), *mask_strides)
-            + pack_dropout(scores.dropout)
-            + _SIZES.pack(*mask_shape, owned.count, self.heads, scores.queries.rows, scores.scale)
+        tables = (
+            self.statistics.pointer,
+            address(delta),
+            tiles,
+            streamed.offsets_pointer,
+            address(scores.mask),
         )
-        blocks_per_tile = TILE_ROWS // (kernel.threads // 128 * BOX)
-        self.queue.launch(kernel, owned.tile_count * self.heads * blocks_per_tile, parameters)
+        sizes = *mask_shape, streamed.count, self.heads, scores.queries.rows
+        tail = _SIZES.pack(*sizes, scores.scale, address(scratch))
+        return self.tensors + _TABLES.pack(*tables, *mask_strides) + pack_dropout(scores.dropout) + tail
+
+    def launch(self, name: str, owned: Sequences, streamed: Sequences, delta: Buffer | None = None) -> None:
+        kernel = _kernel(name, self.variant)
+        blocks = owned.tile_count * self.heads * TILE_ROWS // (kernel.threads // 128 * BOX)
+        self.queue.launch(kernel, blocks, self._parameters(owned.table.pointer, streamed, delta, None))
+
+    def launch_fused(self, sequences: Sequences, delta: Buffer) -> None:
+        blocks = self.queue.card.processors
+        tiles = blocks * _FUSED_NEAR_STEPS + (sequences.rows // BOX + sequences.count) * self.heads
+        scratch = self.queue.empty((tiles, BOX, BOX), "float32")
+        parameters = self._parameters(sequences.order_pointer, sequences, delta, scratch)
+        self.queue.launch(_fused_kernel(self.variant), blocks, parameters)
 
 
 def forward(
@@ -155,5 +183,12 @@ def backward(
     results = *split_heads(context, query.count), d_query, d_key, d_value
     problem = _Problem(queue, inputs, results, scores, statistics)
     delta = queue.empty(statistics.shape[:2], "float32")
+    variant = problem.variant
+    if variant.hopper and not variant.masked and scores.keys == scores.queries:
+        # The batch's shape chooses between these, and a new shape must compile nothing.
+        queue.prepare(_fused_kernel(variant), *(_kernel(name, variant) for name in _HOPPER))
+        if _fills_the_card(scores.queries, query.count, queue.card.processors):
+            problem.launch_fused(scores.queries, delta)
+            return
     problem.launch("attention_query_gradient", scores.queries, scores.keys, delta)
     problem.launch("attention_key_gradient", scores.keys, scores.queries, delta)

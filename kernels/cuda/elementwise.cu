@@ -6,25 +6,14 @@ struct Parameters {
   const Element* x;
 };
 
-constexpr int kThreads = 256, kChunksPerThread = 2;
+constexpr int kWarps = 8, kCount = 2;
+using Piece = Band<32, kCount>;
 
-extern "C" __global__ void __launch_bounds__(kThreads) elementwise(const __grid_constant__ Parameters p) {
-  const Epilogue& epilogue = p.epilogue;
-  const u32 across = ceil_div(epilogue.columns, kChunk);
-  const i64 first = i64(blockIdx.x) * kThreads * kChunksPerThread;
-  const int first_row = first / across;
-  const u64 key = epilogue.load_key();
-
-  int rows[kChunksPerThread], columns[kChunksPerThread];
-  Chunk chunks[kChunksPerThread];
-  Epilogue::Inputs inputs[kChunksPerThread];
-#pragma unroll
-  for (int i = 0; i < kChunksPerThread; ++i) {
-    const u32 index = u32(first - i64(first_row) * across) + i * kThreads + threadIdx.x;
-    const int row = rows[i] = first_row + index / across, column = columns[i] = index % across * kChunk;
-    chunks[i] = load_chunk(p.x + i64(row) * epilogue.columns + column, row < epilogue.rows ? epilogue.columns - column : 0);
-    inputs[i] = epilogue.fetch(row, column);
-  }
-#pragma unroll
-  for (int i = 0; i < kChunksPerThread; ++i) epilogue.finish(chunks[i], inputs[i], key, rows[i], columns[i]);
+extern "C" __global__ void __launch_bounds__(kWarps * 32) elementwise(const __grid_constant__ Parameters p) {
+  const u32 across = ceil_div(p.epilogue.columns, Piece::kColumns);
+  const i64 index = i64(blockIdx.x) * kWarps + threadIdx.x / 32;
+  const Piece piece(p.epilogue, index / across * Piece::kRows, index % across * Piece::kColumns);
+  Chunk chunks[kCount];
+  piece.load(p.epilogue, p.x, chunks);
+  piece.finish(p.epilogue, chunks, p.epilogue.load_key());
 }

@@ -70,5 +70,6 @@ def elementwise(queue: Queue, x: Buffer, epilogue: Epilogue, *, out: Buffer) -> 
     rows, columns = out.shape
     macros = element_macros(x.dtype, columns % CHUNK == 0) | epilogue_macros(epilogue)
     kernel = Kernel(program("elementwise", **macros), "elementwise", 256)
-    blocks = ceil_div(rows * ceil_div(columns, CHUNK), 2 * kernel.threads)
+    warps = ceil_div(rows, 2) * ceil_div(columns, 32 * CHUNK)
+    blocks = ceil_div(32 * warps, kernel.threads)
     queue.launch(kernel, blocks, pack_epilogue(epilogue, out) + _POINTER.pack(x.pointer))

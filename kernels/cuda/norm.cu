@@ -24,6 +24,10 @@ DEVICE void clear_row(Element* matrix, i64 row) {
     if (matrix) store_own(matrix, row, chunk, Chunk{});
 }
 
+DEVICE ChunkDropout<kChunks> draw_row(const Dropout& dropout, u64 key, int2 place) {
+  return {dropout, key, [&](int chunk) { return int3{column_of(chunk), place.y, place.x}; }};
+}
+
 DEVICE float row_mean(float sum) {
   sum = sum_lanes(sum);
   if constexpr (ROW_WARPS > 1) {
@@ -64,18 +68,20 @@ extern "C" __global__ void __launch_bounds__(THREADS) norm_forward(const __grid_
     return;
   }
 
-  if (p.summed) {
-    const u64 key = p.dropout.load_key();
-    const int2 place = p.dropout.locate(row);
+  if (p.dropout.threshold) {
+    const auto dropout = draw_row(p.dropout, p.dropout.load_key(), p.dropout.locate(row));
 #pragma unroll
     for (int chunk = 0; chunk < kChunks; ++chunk) {
-      Floats values = widen(x[chunk]);
-      const Floats skip = widen(residual[chunk]);
-      if (p.dropout.threshold) drop_chunk(values, p.dropout, key, place, column_of(chunk));
+      const Floats values = widen(x[chunk]);
+      Floats sums = widen(residual[chunk]);
 #pragma unroll
-      for (int i = 0; i < kChunk; ++i) values[i] += skip[i];
-      store_own(p.summed, row, chunk, x[chunk] = narrow(values));
+      for (int i = 0; i < kChunk; ++i)
+        if (dropout.keeps(chunk, i)) sums[i] = fmaf(values[i], p.dropout.scale, sums[i]);
+      store_own(p.summed, row, chunk, x[chunk] = narrow(sums));
     }
+  } else if (p.residual) {
+#pragma unroll
+    for (int chunk = 0; chunk < kChunks; ++chunk) store_own(p.summed, row, chunk, x[chunk] = add(x[chunk], residual[chunk]));
   }
 
   // Two passes, because the mean of squares loses a small spread around a large mean.
@@ -133,6 +139,15 @@ struct BackwardRow {
   }
 };
 
+DEVICE void prefetch_row(const BackwardParameters& p, i64 row) {
+  constexpr int kLine = 128 / sizeof(Element);
+#pragma unroll
+  for (int first = 0; first < WIDTH; first += kTeam / 2 * kLine) {
+    const int column = first + threadIdx.x % kTeam / 2 * kLine;
+    if (column < WIDTH) prefetch_to_l2((threadIdx.x % 2 ? p.d_out : p.summed) + row * WIDTH + column);
+  }
+}
+
 // Adds the teams' sums, in order, and writes this block's row of `partials`.
 DEVICE void store_partials(float* partials, const Floats (&sums)[kChunks]) {
   __shared__ float shares[kTeams][kTeam * kChunk];
@@ -181,17 +196,23 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) norm_backward(const __g
       }
     }
     if (row + stride < real_rows) next.load(p, row + stride);
-    sum = row_mean(sum);
-    along = row_mean(along);
+#ifndef NO_PREFETCH
+    if (row + 2 * stride < real_rows) prefetch_row(p, row + 2 * stride);
+#endif
+    const float offset = row_mean(sum) * inverse, tilt = row_mean(along) * inverse;
 #pragma unroll
     for (int chunk = 0; chunk < kChunks; ++chunk) {
-      Floats values;
 #pragma unroll
-      for (int i = 0; i < kChunk; ++i) values[i] = fmaf(-along, normalized[chunk][i], scaled[chunk][i] - sum) * inverse;
-      store_own(p.d_summed, row, chunk, narrow(values));
-      if (!p.d_x) continue;
-      drop_chunk(values, p.dropout, key, place, column_of(chunk));
-      store_own(p.d_x, row, chunk, narrow(values));
+      for (int i = 0; i < kChunk; ++i) scaled[chunk][i] = fmaf(-tilt, normalized[chunk][i], fmaf(scaled[chunk][i], inverse, -offset));
+      store_own(p.d_summed, row, chunk, narrow(scaled[chunk]));
+    }
+    if (!p.d_x) continue;
+    const auto dropout = draw_row(p.dropout, key, place);
+#pragma unroll
+    for (int chunk = 0; chunk < kChunks; ++chunk) {
+#pragma unroll
+      for (int i = 0; i < kChunk; ++i) scaled[chunk][i] = dropout.keeps(chunk, i) ? scaled[chunk][i] * p.dropout.scale : 0.f;
+      store_own(p.d_x, row, chunk, narrow(scaled[chunk]));
     }
   }
   for (; row < p.rows; row += stride) {

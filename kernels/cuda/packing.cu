@@ -89,7 +89,7 @@ extern "C" __global__ void __launch_bounds__(kWarps * 32) index_mask(const __gri
 
 struct PlanParameters {
   const int* given;  // null: equal lengths
-  int4* tiles;
+  int4* tiles;  // followed by the order
   int2* coordinates;
   int* offsets;
   int count, rows, tile_count;
@@ -105,7 +105,7 @@ extern "C" __global__ void __launch_bounds__(kWarps * 32) plan(const __grid_cons
     };
     scan(p.offsets, p.count + 2, offset, [](int a, int b) { return max(a, b); });
   }
-  for (int tile = threadIdx.x; tile < p.tile_count; tile += kWarps * 32) p.tiles[tile] = {};
+  for (int tile = threadIdx.x; tile < p.tile_count + p.count; tile += kWarps * 32) p.tiles[tile] = {};
   __syncthreads();
 
   for (int sequence = warp; sequence <= p.count; sequence += kWarps) {
@@ -116,16 +116,22 @@ extern "C" __global__ void __launch_bounds__(kWarps * 32) plan(const __grid_cons
   // A counting sort by length in steps of 64, with one warp for each bucket.
   const auto length_of = [&](int sequence) { return sequence <= p.count ? p.offsets[sequence + 1] - p.offsets[sequence] : 0; };
   const auto bucket_of = [](int length) { return min(ceil_div(length, 64), kWarps) - 1; };
-  int next = 0;
-  for (int sequence = lane; sequence <= p.count; sequence += 32)
-    if (bucket_of(length_of(sequence)) > warp) next += ceil_div(length_of(sequence), kTileRows);
-  next = __reduce_add_sync(kAllLanes, next);
+  int next_tile = 0, next_rank = 0;
+  for (int sequence = lane; sequence <= p.count; sequence += 32) {
+    if (bucket_of(length_of(sequence)) <= warp) continue;
+    next_tile += ceil_div(length_of(sequence), kTileRows);
+    next_rank += sequence < p.count;
+  }
+  next_tile = __reduce_add_sync(kAllLanes, next_tile);
+  next_rank = __reduce_add_sync(kAllLanes, next_rank);
   for (int first = 0; first <= p.count; first += 32) {
     const int sequence = first + lane, length = length_of(sequence);
-    const int own = bucket_of(length) == warp ? ceil_div(length, kTileRows) : 0;
-    const int end = next + scan_lanes(own, Plus());
+    const int own = bucket_of(length) == warp ? ceil_div(length, kTileRows) : 0, ranked = own && sequence < p.count;
+    const int end = next_tile + scan_lanes(own, Plus()), rank = next_rank + scan_lanes(ranked, Plus());
     for (int tile = 0; tile < own; ++tile) p.tiles[end - own + tile] = {sequence, tile * kTileRows, p.offsets[sequence], length};
-    next = __shfl_sync(kAllLanes, end, 31);
+    if (ranked) p.tiles[p.tile_count + rank - 1] = {sequence, 0, p.offsets[sequence], length};
+    next_tile = __shfl_sync(kAllLanes, end, 31);
+    next_rank = __shfl_sync(kAllLanes, rank, 31);
   }
 }
 

@@ -20,13 +20,16 @@ struct Product {
   using Pipeline = GemmPipeline<kGroups, kColumns, kStages, kPaired, true, B_DEPTH_MAJOR>;
   static constexpr int kRows = Pipeline::kRows;
   // A tile of 256 columns passes through staging in two parts, which leaves room for a fourth stage.
-  static constexpr int kPartColumns = kColumns < 128 ? kColumns : 128;
-  static constexpr bool kTwoParts = kColumns > kPartColumns;
-  static constexpr int kPartRowBytes = kPartColumns * sizeof(Element);
-  static constexpr int kPartPairs = kPartColumns / 4;
-  // A 256-wide wgmma needs more registers than a block of over 12 warps may have.
-  static constexpr int kFinishers = kTwoParts ? 3 : 4;
-  static constexpr int kBarriersAt = Pipeline::kBytes + kRows * kPartRowBytes;
+  static constexpr bool kTwoParts = kColumns == 256;
+  static constexpr int kPartColumns = kTwoParts ? kColumns / 2 : kColumns;
+  static constexpr int kPartBoxes = kPartColumns / kBox;
+  static constexpr int kStripBytes = kGroups * kBoxBytes;  // of staging, for each 64 columns
+  // A wide wgmma needs more registers than a block of over 12 warps may have.
+  static constexpr int kFinishers = kColumns > 128 ? 3 : 4;
+  static constexpr int kBarriersAt = Pipeline::kBytes + kPartBoxes * kStripBytes;
+
+  using Piece = Band<kBox / kChunk, 4>;
+  using Part = u32[kPartBoxes][kBox / 4];
 
   struct Item {
     int row, column, columns;
@@ -64,34 +67,32 @@ struct Product {
 
   // Adds the bias to part `part` of the sums and rounds it. Each lane holds one pair of every 64 biases.
   template <int kCount, int kBoxes>
-  DEVICE void round_part(u32 (&pairs)[kPartPairs], const float (&sums)[kCount], const u32 (&bias)[kBoxes], int part) const {
-    const float* own = sums + part * kPartColumns / 2;
-    if (!p.bias) {
+  DEVICE void round_part(Part& pairs, const float (&sums)[kCount], const u32 (&bias)[kBoxes], int part) const {
+    const auto round_with = [&](auto bias_of) {
 #pragma unroll
-      for (int i = 0; i < kPartPairs; ++i) pairs[i] = pack(own[2 * i], own[2 * i + 1]);
-      return;
-    }
-#pragma unroll
-    for (int j = 0; j < kPartColumns / 8; ++j) {
-      const u32 held = bias[(part * kPartColumns / 8 + j) / 8];
-      const float2 add = unpack(__shfl_sync(kAllLanes, held, j % 8 * 4 + lane_index() % 4));
-      pairs[2 * j] = pack(own[4 * j] + add.x, own[4 * j + 1] + add.y);
-      pairs[2 * j + 1] = pack(own[4 * j + 2] + add.x, own[4 * j + 3] + add.y);
-    }
+      for (int j = 0; j < kPartColumns / 8; ++j) {
+        const float* own = sums + part * kPartColumns / 2 + 4 * j;
+        const float2 add = bias_of(part * kPartBoxes + j / 8, j % 8 * 4 + lane_index() % 4);
+        pairs[j / 8][j % 8 * 2] = pack(own[0] + add.x, own[1] + add.y);
+        pairs[j / 8][j % 8 * 2 + 1] = pack(own[2] + add.x, own[3] + add.y);
+      }
+    };
+    if (p.bias) round_with([&](int box, int lane) { return unpack(__shfl_sync(kAllLanes, bias[box], lane)); });
+    else round_with([](int, int) { return float2{-0.f, -0.f}; });  // adding -0 compiles to nothing
   }
 
-  DEVICE void stage(const u32 (&pairs)[kPartPairs]) {
+  DEVICE void stage(const Part& pairs) {
     const int row = threadIdx.x / 32 * 16 + lane_index() % 16;
-    const u32 first = shared_address(shared_memory + Pipeline::kBytes) + swizzled<kPartRowBytes>(row, lane_index() / 16);
+    const u32 first = shared_address(shared_memory + Pipeline::kBytes) + swizzled(row, lane_index() / 16);
     drained.wait(staging_parity ^= 1);
 #pragma unroll
-    for (int j = 0; j < kPartColumns / 16; ++j) store_matrices(first ^ j * 32, pairs + 4 * j);
+    for (int j = 0; j < kPartColumns / 16; ++j) store_matrices((first ^ j % 4 * 32) + j / 4 * kStripBytes, pairs[j / 4] + j % 4 * 4);
     staged.arrive();
   }
 
   // A tile's second part waits in registers until half way through the next tile, when staging is free.
   struct Deferred {
-    u32 pairs[kPartPairs];
+    Part pairs;
     bool waiting = false;
   };
 
@@ -124,33 +125,34 @@ struct Product {
     if (deferred.waiting) stage(deferred.pairs);
   }
 
-  // The warps take turns at bands of rows, in which each lane has kAhead chunks.
-  DEVICE void finish_part(int first_row, int first_column, u64 key) {
-    constexpr int kAcross = kPartColumns / kChunk, kDown = 32 / kAcross, kAhead = 4;
-    constexpr int kBand = kAhead * kDown, kTurn = kFinishers * kBand;
-    const int first = (threadIdx.x / 32 - 4 * kGroups) * kBand + lane_index() / kAcross, chunk = lane_index() % kAcross;
-    const int column = first_column + chunk * kChunk;
-
-    Epilogue::Inputs inputs[kAhead];
-#pragma unroll
-    for (int i = 0; i < kAhead; ++i) inputs[i] = p.epilogue.fetch(first_row + first + i * kDown, column);
-    for (int line = threadIdx.x - 128 * kGroups; line < kRows * kPartColumns / kBox; line += 32 * kFinishers)
-      p.epilogue.prefetch(first_row + line % kRows, first_column + line / kRows * kBox);
+  // The warps take turns at the pieces of a part, and each fetches its next while it finishes one.
+  DEVICE void finish_part(int row, int column, u64 key) {
+    constexpr int kPieces = kRows / Piece::kRows * kPartBoxes;
+    const Epilogue& epilogue = p.epilogue;
+    const auto start = [&](u32 index) {
+      return Piece(epilogue, row + index / kPartBoxes * Piece::kRows, column + index % kPartBoxes * kBox);
+    };
+    u32 index = warp_index() - 4 * kGroups;
+    Piece next = start(index);
+    if (const Element* operand = epilogue.operand()) {
+#pragma unroll 1
+      for (u32 line = threadIdx.x - 128 * kGroups; line < kRows * kPartBoxes; line += 32 * kFinishers) {
+        const int down = row + line / kPartBoxes, across = column + line % kPartBoxes * kBox;
+        if (down < epilogue.rows && across < epilogue.columns) prefetch_to_l2(operand + i64(down) * epilogue.columns + across);
+      }
+    }
     staged.wait(staging_parity);
     staging_parity ^= 1;
 #pragma unroll 1
-    for (int row = first; row < kRows; row += kTurn) {
-      const bool last = row + kTurn >= kRows;
-      Chunk chunks[kAhead];
+    for (; index < kPieces; index += kFinishers) {
+      const u8* source = shared_memory + Pipeline::kBytes + index % kPartBoxes * kStripBytes + index / kPartBoxes * Piece::kRows * 128;
+      Chunk chunks[4];
 #pragma unroll
-      for (int i = 0; i < kAhead; ++i)
-        chunks[i] = load_whole_chunk(shared_memory + Pipeline::kBytes + swizzled<kPartRowBytes>(row + i * kDown, chunk));
-      if (last) drained.arrive();
-#pragma unroll
-      for (int i = 0; i < kAhead; ++i) {
-        p.epilogue.finish(chunks[i], inputs[i], key, first_row + row + i * kDown, column);
-        if (!last) inputs[i] = p.epilogue.fetch(first_row + row + kTurn + i * kDown, column);
-      }
+      for (int i = 0; i < 4; ++i) chunks[i] = load_whole_chunk(source + swizzled(Piece::lane_row() + i * Piece::kDown, Piece::lane_chunk()));
+      const Piece piece = next;
+      if (index + kFinishers < kPieces) next = start(index + kFinishers);
+      else drained.arrive();
+      piece.finish(epilogue, chunks, key);
     }
   }
 
@@ -188,6 +190,9 @@ struct Product {
 // These match _TILINGS in product_hopper.py.
 extern "C" __global__ void __launch_bounds__(384, 1) __cluster_dims__(2, 1, 1)
 product_128x256(const __grid_constant__ Parameters p) { Product<2, 256, 4, true>(p).run(); }
+
+extern "C" __global__ void __launch_bounds__(384, 1)
+product_128x192(const __grid_constant__ Parameters p) { Product<2, 192, 4, false>(p).run(); }
 
 extern "C" __global__ void __launch_bounds__(416, 1)
 product_128x128(const __grid_constant__ Parameters p) { Product<2, 128, 6, false>(p).run(); }

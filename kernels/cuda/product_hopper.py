@@ -13,7 +13,7 @@ from bert_parity.kernels.cuda.runtime import Kernel, Queue
 from bert_parity.kernels.cuda.tensor_map import BOX, matrix_map
 
 _TAIL = struct.Struct("=Q3i")
-_PART_COLUMNS = 128
+_HALVED_COLUMNS = 256  # tiles this wide pass through staging in halves, and can be cut in two
 
 
 class _Tiling(NamedTuple):
@@ -22,23 +22,26 @@ class _Tiling(NamedTuple):
     stages: int
     blocks: int
     """Blocks in a cluster, whose tiles lie one above the other."""
-    cost: float
-    """The time of one tile, relative to the largest."""
+    step: float
+    """Microseconds for 64 of a tile's depth on a busy H200. Only the ratios matter."""
+    tail: float
+    """Microseconds from launch to end, beside the steps."""
 
     def kernel(self, source: Program) -> Kernel:
-        staging = self.rows * min(self.columns, _PART_COLUMNS)
-        shared = 2 * (self.stages * (self.rows + self.columns) * BOX + staging) + 256
-        warps = self.rows // 16 + (4 if self.columns > _PART_COLUMNS else 5)
+        staged_columns = self.columns // (2 if self.columns == _HALVED_COLUMNS else 1)
+        shared = 2 * (self.stages * (self.rows + self.columns) * BOX + self.rows * staged_columns) + 256
+        warps = self.rows // 16 + (4 if self.columns > 128 else 5)
         return Kernel(source, f"product_{self.rows}x{self.columns}", 32 * warps, shared)
 
 
 _TILINGS = (
-    _Tiling(128, 256, stages=4, blocks=2, cost=1.0),
-    _Tiling(128, 128, stages=6, blocks=1, cost=0.6),
-    _Tiling(64, 128, stages=8, blocks=1, cost=0.42),
-    _Tiling(64, 64, stages=12, blocks=1, cost=0.28),
+    _Tiling(128, 256, stages=4, blocks=2, step=0.66, tail=5.0),
+    _Tiling(128, 192, stages=4, blocks=1, step=0.54, tail=4.0),
+    _Tiling(128, 128, stages=6, blocks=1, step=0.38, tail=3.5),
+    _Tiling(64, 128, stages=8, blocks=1, step=0.24, tail=3.0),
+    _Tiling(64, 64, stages=12, blocks=1, step=0.16, tail=2.7),
 )
-_HALF_TILE_COST = 0.57
+_HALF_TILE = 0.55
 
 
 class _Schedule(NamedTuple):
@@ -49,26 +52,27 @@ class _Schedule(NamedTuple):
     items: int
 
 
-def _schedule_with(tiling: _Tiling, rows: int, columns: int, processors: int) -> _Schedule:
+def _schedule_with(tiling: _Tiling, rows: int, columns: int, depth: int, processors: int) -> _Schedule:
     tiles = ceil_div(rows, tiling.rows * tiling.blocks) * ceil_div(columns, tiling.columns)
     clusters = processors // tiling.blocks
     waves, last_wave = divmod(tiles, clusters)
-    halved = last_wave if tiling.columns > _PART_COLUMNS and 2 * last_wave <= clusters else 0
-    time = (waves + (_HALF_TILE_COST if halved else last_wave > 0)) * tiling.cost
+    halved = last_wave if tiling.columns == _HALVED_COLUMNS and 2 * last_wave <= clusters else 0
+    steps = (waves + (_HALF_TILE if halved else last_wave > 0)) * ceil_div(depth, BOX)
     items = tiles + halved
-    return _Schedule(time, tiling, min(items, clusters) * tiling.blocks, tiles - halved, items)
+    blocks = min(items, clusters) * tiling.blocks
+    return _Schedule(steps * tiling.step + tiling.tail, tiling, blocks, tiles - halved, items)
 
 
 @functools.lru_cache(maxsize=4096)
-def _schedule(rows: int, columns: int, processors: int) -> _Schedule:
-    return min(_schedule_with(tiling, rows, columns, processors) for tiling in _TILINGS)
+def _schedule(rows: int, columns: int, depth: int, processors: int) -> _Schedule:
+    return min(_schedule_with(tiling, rows, columns, depth, processors) for tiling in _TILINGS)
 
 
 def launch(
     queue: Queue, source: Program, a: Buffer, b: Buffer, bias: Buffer | None, epilogue: bytes, columns: int
 ) -> None:
     rows, depth = a.shape
-    schedule = _schedule(rows, columns, queue.card.processors)
+    schedule = _schedule(rows, columns, depth, queue.card.processors)
     tail = _TAIL.pack(address(bias), depth, schedule.whole_tiles, schedule.items)
     parameters = matrix_map(queue, a) + matrix_map(queue, b) + epilogue + tail
     queue.launch(schedule.tiling.kernel(source), schedule.blocks, parameters)

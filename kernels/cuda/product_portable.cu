@@ -30,12 +30,14 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerProcessor) prod
   }
   __syncthreads();
 
-  constexpr int kAcross = kTile / kChunk;
+  using Piece = Band<kTile / kChunk, 2>;
   const u64 key = epilogue.load_key();
-  const int column = threadIdx.x % kAcross * kChunk;
-#pragma unroll 2
-  for (int row = threadIdx.x / kAcross; row < kTile; row += kThreads / kAcross) {
-    const Epilogue::Inputs inputs = epilogue.fetch(first_row + row, first_column + column);
-    epilogue.finish(load_whole_chunk(rounded.at(row, column)), inputs, key, first_row + row, first_column + column);
+  for (int row = threadIdx.x / 32 * Piece::kRows; row < kTile; row += kThreads / 32 * Piece::kRows) {
+    const Piece piece(epilogue, first_row + row, first_column);
+    Chunk chunks[2];
+#pragma unroll
+    for (int i = 0; i < 2; ++i)
+      chunks[i] = load_whole_chunk(rounded.at(row + Piece::lane_row() + i * Piece::kDown, Piece::lane_chunk() * kChunk));
+    piece.finish(epilogue, chunks, key);
   }
 }

@@ -1,4 +1,4 @@
-// Adds up float32 partial sums in a fixed order, and rounds once. One launch serves two arrays.
+// Adds up float32 partial sums in a fixed order, and rounds once. One launch serves up to four arrays.
 #include "device/numeric.cuh"
 
 struct Job {
@@ -7,11 +7,11 @@ struct Job {
   i64 size, stride;
   int count, dtype;
   int depth;              // threads that share one group of four sums
-  int blocks;
+  int first_block;        // past the grid, if the job is unused
 };
 
 struct Parameters {
-  Job jobs[2];
+  Job jobs[4];
 };
 
 constexpr int kThreads = 256;
@@ -20,10 +20,9 @@ DEVICE void add(float4& sum, float4 term) { sum.x += term.x, sum.y += term.y, su
 
 extern "C" __global__ void __launch_bounds__(kThreads) reduce(const __grid_constant__ Parameters p) {
   __shared__ float4 shares[kThreads];
-  const bool second = blockIdx.x >= p.jobs[0].blocks;
-  const Job& job = p.jobs[second];
+  const Job job = p.jobs[(blockIdx.x >= p.jobs[1].first_block) + (blockIdx.x >= p.jobs[2].first_block) + (blockIdx.x >= p.jobs[3].first_block)];
   const int across = kThreads / job.depth, share = threadIdx.x / across;
-  const i64 first = (i64(blockIdx.x - (second ? p.jobs[0].blocks : 0)) * across + threadIdx.x % across) * 4;
+  const i64 first = (i64(blockIdx.x - job.first_block) * across + threadIdx.x % across) * 4;
 
   float4 sum = {};
   if (first < job.size) {

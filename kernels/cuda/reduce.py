@@ -11,6 +11,7 @@ from bert_parity.kernels.cuda.runtime import Kernel, Queue
 
 _KERNEL = Kernel(program("reduce"), "reduce", 256)
 _JOB = struct.Struct("=2Q2q4i")
+_UNUSED_JOB = _JOB.pack(0, 0, 0, 0, 0, 0, 0, 2**31 - 1)
 
 
 def partials_for(queue: Queue, out: Buffer, count: int) -> Buffer:
@@ -19,13 +20,12 @@ def partials_for(queue: Queue, out: Buffer, count: int) -> Buffer:
 
 
 def add_partials(queue: Queue, *jobs: tuple[Buffer, Buffer]) -> None:
-    """For one or two (partials, out), write the sum of the rows of `partials` to `out`."""
+    """For up to four (partials, out), write the sum of the rows of `partials` to `out`."""
     parameters, blocks = b"", 0
     for partials, out in jobs:
         count, stride = partials.shape
         depth = 1 if count <= 16 else 32
-        own = ceil_div(out.size, 4 * _KERNEL.threads // depth)
         dtype = DTYPE_CODES[out.dtype]
-        parameters += _JOB.pack(partials.pointer, out.pointer, out.size, stride, count, dtype, depth, own)
-        blocks += own
-    queue.launch(_KERNEL, blocks, parameters.ljust(2 * _JOB.size, b"\0"))
+        parameters += _JOB.pack(partials.pointer, out.pointer, out.size, stride, count, dtype, depth, blocks)
+        blocks += ceil_div(out.size, 4 * _KERNEL.threads // depth)
+    queue.launch(_KERNEL, blocks, parameters + _UNUSED_JOB * (4 - len(jobs)))

@@ -134,6 +134,13 @@ def _raw_kernel(kernel: Kernel, device: int) -> Any:
 
 
 @functools.cache
+def _prepare(kernels: tuple[Kernel, ...], device: int) -> None:
+    with on_device(device):
+        for kernel in kernels:
+            _raw_kernel(kernel, device)
+
+
+@functools.cache
 def _by_value(size: int) -> np.dtype[Any]:
     return np.dtype([("bytes", np.uint8, size)])
 
@@ -165,6 +172,10 @@ class Queue:
                 shared_mem=kernel.shared,
                 stream=_stream(self.stream, self.device),
             )
+
+    def prepare(self, *kernels: Kernel) -> None:
+        """Compile and load kernels that a later call may need."""
+        _prepare(kernels, self.device)
 
     def copy(self, target: Buffer, source: Buffer) -> None:
         """Copy between host and device in stream order, and wait for it."""

@@ -33,6 +33,8 @@ def _stage(stream: Queue, value: Any, copies: dict[Buffer, Buffer]) -> Any:
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         names = [field.name for field in dataclasses.fields(value)]
         return type(value)(*(_stage(stream, getattr(value, name), copies) for name in names))
+    if isinstance(value, tuple):
+        return tuple(_stage(stream, item, copies) for item in value)
     return value
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import struct
+from typing import NamedTuple
 
 from bert_parity.kernels.buffer import Buffer
 from bert_parity.kernels.cuda import linear
@@ -15,6 +16,7 @@ from bert_parity.kernels.cuda.tensor_map import BOX, BOX_BYTES, matrix_map
 
 _RESULT = struct.Struct("=2Qq7i4x")
 _OPERANDS = struct.Struct("=2Q")
+_TILES = struct.Struct("=2i")
 _HOPPER_TILE = 256  # of a cluster
 _HOPPER_SHARED = 4 * 6 * BOX_BYTES + 128
 _MAX_SPLITS = 16
@@ -32,31 +34,67 @@ def _splits(tiles: int, tokens: int, workers: int) -> int:
     return min(range(1, min(steps, _MAX_SPLITS) + 1), key=time, default=0)
 
 
-def weight_gradient(
-    queue: Queue, d_out: Buffer, x: Buffer, transposed: bool, *, d_weight: Buffer, d_bias: Buffer
-) -> None:
-    (tokens, outputs), inputs = d_out.shape, x.shape[1]
-    aligned = outputs % CHUNK == inputs % CHUNK == 0
-    hopper = linear.runs_on_hopper(queue, x.dtype, aligned)
-    tile = _HOPPER_TILE if hopper else linear.PORTABLE_TILE
-    tiles = ceil_div(outputs, tile) * ceil_div(inputs, tile)
-    workers = queue.card.processors // 2 if hopper else queue.card.processors * 2
-    splits = _splits(tiles, tokens, workers)
+class _Layer(NamedTuple):
+    d_out: Buffer
+    x: Buffer
+    transposed: bool
+    d_weight: Buffer
+    d_bias: Buffer
 
-    sums = d_weight if splits == 1 else partials_for(queue, d_weight, splits)
-    bias_sums = partials_for(queue, d_bias, splits * (ceil_div(inputs, tile) if hopper else 1))
-    strides = sums.shape[1], bias_sums.shape[1]
-    sizes = outputs, inputs, tokens, splits
-    result = _RESULT.pack(
-        sums.pointer, bias_sums.pointer, *strides, DTYPE_CODES[sums.dtype], transposed, *sizes
-    )
-    macros = element_macros(x.dtype, aligned)
-    if not hopper:
-        source, shared = program("weight_gradient_portable", **macros), linear.portable_shared_bytes(x.dtype)
-        kernel = Kernel(source, "weight_gradient", linear.PORTABLE_THREADS, shared)
-        queue.launch(kernel, tiles * splits, result + _OPERANDS.pack(d_out.pointer, x.pointer))
-    elif splits:
-        kernel = Kernel(program("weight_gradient_hopper", **macros), "weight_gradient", 352, _HOPPER_SHARED)
-        maps = matrix_map(queue, d_out) + matrix_map(queue, x)
-        queue.launch(kernel, 2 * min(tiles * splits, workers), maps + result)
-    add_partials(queue, (bias_sums, d_bias), *([] if splits == 1 else [(sums, d_weight)]))
+    @property
+    def aligned(self) -> bool:
+        return self.d_out.shape[1] % CHUNK == self.x.shape[1] % CHUNK == 0
+
+    def tiles(self, size: int) -> int:
+        return ceil_div(self.d_out.shape[1], size) * ceil_div(self.x.shape[1], size)
+
+    def pack(self, queue: Queue, splits: int, bias_shares: int, sums: list[tuple[Buffer, Buffer]]) -> bytes:
+        """The struct of device/weight_gradient.cuh. What is left to add up is appended to `sums`."""
+        weight, bias = self.d_weight, partials_for(queue, self.d_bias, splits * bias_shares)
+        sums.append((bias, self.d_bias))
+        if splits != 1:
+            weight = partials_for(queue, self.d_weight, splits)
+            sums.append((weight, self.d_weight))
+        layout = weight.shape[1], bias.shape[1], DTYPE_CODES[weight.dtype], self.transposed
+        sizes = self.d_out.shape[1], self.x.shape[1], self.x.shape[0], splits
+        return _RESULT.pack(weight.pointer, bias.pointer, *layout, *sizes)
+
+
+def _launch_portable(queue: Queue, layer: _Layer) -> None:
+    tiles, dtype = layer.tiles(linear.PORTABLE_TILE), layer.x.dtype
+    splits = _splits(tiles, layer.x.shape[0], 2 * queue.card.processors)
+    source = program("weight_gradient_portable", **element_macros(dtype, layer.aligned))
+    kernel = Kernel(source, "weight_gradient", linear.PORTABLE_THREADS, linear.portable_shared_bytes(dtype))
+    sums: list[tuple[Buffer, Buffer]] = []
+    parameters = layer.pack(queue, splits, 1, sums) + _OPERANDS.pack(layer.d_out.pointer, layer.x.pointer)
+    queue.launch(kernel, tiles * splits, parameters)
+    add_partials(queue, *sums)
+
+
+def _launch_hopper(queue: Queue, layers: list[_Layer]) -> None:
+    tiles, clusters = [layer.tiles(_HOPPER_TILE) for layer in layers], queue.card.processors // 2
+    splits = _splits(sum(tiles), layers[0].x.shape[0], clusters)
+    sums: list[tuple[Buffer, Buffer]] = []
+    results = [layer.pack(queue, splits, ceil_div(layer.x.shape[1], _HOPPER_TILE), sums) for layer in layers]
+    if splits:
+        maps = [matrix_map(queue, layer.d_out) + matrix_map(queue, layer.x) for layer in layers]
+        parameters = maps[0] + maps[-1] + results[0] + results[-1] + _TILES.pack(tiles[0], sum(tiles))
+        source = program("weight_gradient_hopper", **element_macros(layers[0].x.dtype, aligned=True))
+        kernel = Kernel(source, "weight_gradient", 352, _HOPPER_SHARED)
+        queue.launch(kernel, 2 * min(sum(tiles) * splits, clusters), parameters)
+    add_partials(queue, *sums)
+
+
+def weight_gradients(
+    queue: Queue,
+    operands: tuple[tuple[Buffer, Buffer, bool], ...],
+    *,
+    gradients: tuple[tuple[Buffer, Buffer], ...],
+) -> None:
+    layers = [_Layer(*inputs, *outputs) for inputs, outputs in zip(operands, gradients, strict=True)]
+    if all(linear.runs_on_hopper(queue, layer.x.dtype, layer.aligned) for layer in layers):
+        for first in range(0, len(layers), 2):
+            _launch_hopper(queue, layers[first : first + 2])
+    else:
+        for layer in layers:
+            _launch_portable(queue, layer)

@@ -5,25 +5,27 @@
 #include "device/gemm_pipeline.cuh"
 #include "device/weight_gradient.cuh"
 
+// One launch takes up to two layers with the same tokens, whose tiles together fill the card better.
 struct Parameters {
-  TensorMap d_out, x;
-  WeightGradient result;
+  TensorMap maps[2][2];  // each layer's d_out and x
+  WeightGradient results[2];
+  int first_tiles, tiles;
 };
 
 constexpr int kColumns = 256;
 using Pipeline = GemmPipeline<2, kColumns, 4, true, false, false>;
 
 struct Item {
-  int output, input, split, first, end;
+  int layer, output, input, split, first, end;
 };
 
 template <class Visit>
-DEVICE void for_each_item(const WeightGradient& result, Visit visit) {
-  const int across = ceil_div(result.inputs, kColumns), down = ceil_div(result.outputs, 2 * Pipeline::kRows);
-  for (int index = blockIdx.x / 2; index < across * down * result.splits; index += gridDim.x / 2) {
-    const int split = index / (across * down), tile = index % (across * down);
-    const int2 steps = result.steps_of(split, ceil_div(result.tokens, kBox));
-    visit(Item{(tile / across * 2 + Pipeline::rank()) * Pipeline::kRows, tile % across * kColumns, split, steps.x, steps.y});
+DEVICE void for_each_item(const Parameters& p, Visit visit) {
+  for (int index = blockIdx.x / 2; index < p.tiles * p.results[0].splits; index += gridDim.x / 2) {
+    const int split = index / p.tiles, layer = index % p.tiles >= p.first_tiles;
+    const int tile = index % p.tiles - layer * p.first_tiles, across = ceil_div(p.results[layer].inputs, kColumns);
+    const int2 steps = p.results[0].steps_of(split, ceil_div(p.results[0].tokens, kBox));
+    visit(Item{layer, (tile / across * 2 + Pipeline::rank()) * Pipeline::kRows, tile % across * kColumns, split, steps.x, steps.y});
   }
 }
 
@@ -32,6 +34,7 @@ DEVICE void sum_columns(Pipeline& pipeline, const WeightGradient& result, Item i
   const int across = ceil_div(result.inputs, kColumns), turn = item.input / kColumns;
   const int box = threadIdx.x / 32 % 2, chunk = lane_index() / 8 * 2;
   float sums[2 * kChunk] = {};
+#pragma unroll 1
   for (int step = item.first, next = item.first + turn; step < item.end; ++step, pipeline.cursor.advance()) {
     pipeline.await_stage();
     if (step == next) {
@@ -60,23 +63,22 @@ extern "C" __global__ void __launch_bounds__(352, 1) __cluster_dims__(2, 1, 1)
 weight_gradient(const __grid_constant__ Parameters p) {
   Pipeline pipeline(shared_address(shared_memory), Barrier{shared_address(shared_memory + Pipeline::kBytes)});
   if (threadIdx.x == 0) {
-    p.d_out.prefetch();
-    p.x.prefetch();
     pipeline.init(10);
   }
   Pipeline::sync_blocks();
   const int warp = warp_index();
   if (warp < 8) {
-    for_each_item(p.result, [&](Item item) {
+    for_each_item(p, [&](Item item) {
       float sums[kColumns / 2];
       pipeline.consume(sums, warp / 4, item.end - item.first, [](int) {});
-      p.result.store(sums, item.split, item.output + warp * 16, item.input);
+      const WeightGradient result = p.results[item.layer];
+      result.store(sums, item.split, item.output + warp * 16, item.input);
     });
   } else if (warp < 10) {
-    for_each_item(p.result, [&](Item item) { sum_columns(pipeline, p.result, item); });
+    for_each_item(p, [&](Item item) { sum_columns(pipeline, p.results[item.layer], item); });
   } else if (warp == 10 && elect_one()) {
-    for_each_item(p.result, [&](Item item) {
-      pipeline.produce(p.d_out, p.x, item.output, item.input, kColumns, item.first, item.end);
+    for_each_item(p, [&](Item item) {
+      pipeline.produce(p.maps[item.layer][0], p.maps[item.layer][1], item.output, item.input, kColumns, item.first, item.end);
     });
   }
   __syncwarp();

@@ -2,27 +2,52 @@
 
 from bert_parity.kernels.ops.attention import attention, attention_gradient
 from bert_parity.kernels.ops.convert import convert
+from bert_parity.kernels.ops.decoding import attend_to_memory, attend_to_steps, set_position
 from bert_parity.kernels.ops.linear import (
+    Dense,
     elementwise,
     linear,
     linear_input_gradient,
     linear_weight_gradient,
+    linear_weight_gradients,
 )
 from bert_parity.kernels.ops.norm import layer_norm, layer_norm_gradient
 from bert_parity.kernels.ops.packing import gather_rows, index_mask, plan_sequences, uniform_sequences
+from bert_parity.kernels.ops.probabilities import (
+    attention_factors,
+    copy_keep_bits,
+    draw_keep_bits,
+    hiding_mask,
+    softmax_dropout,
+    softmax_dropout_gradient,
+)
+from bert_parity.kernels.ops.strided import batched_product, copy_into
 
 __all__ = [
+    "Dense",
+    "attend_to_memory",
+    "attend_to_steps",
     "attention",
+    "attention_factors",
     "attention_gradient",
+    "batched_product",
     "convert",
+    "copy_into",
+    "copy_keep_bits",
+    "draw_keep_bits",
     "elementwise",
     "gather_rows",
+    "hiding_mask",
     "index_mask",
     "layer_norm",
     "layer_norm_gradient",
     "linear",
     "linear_input_gradient",
     "linear_weight_gradient",
+    "linear_weight_gradients",
     "plan_sequences",
+    "set_position",
+    "softmax_dropout",
+    "softmax_dropout_gradient",
     "uniform_sequences",
 ]

@@ -5,11 +5,13 @@ A weight is [out, in], or [in, out] when `transposed`. Both layouts give the sam
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from bert_parity.kernels.buffer import Buffer
 from bert_parity.kernels.context import Context
 from bert_parity.kernels.cpu import linear as cpu
 from bert_parity.kernels.cuda import linear as cuda
-from bert_parity.kernels.cuda.weight_gradient import weight_gradient
+from bert_parity.kernels.cuda.weight_gradient import weight_gradients
 from bert_parity.kernels.dropout import Dropout
 from bert_parity.kernels.epilogue import ACTIVATIONS, Epilogue
 from bert_parity.kernels.ops.checks import active_dropout, require, require_float, require_matrix
@@ -82,6 +84,36 @@ def linear_input_gradient(
     return out
 
 
+class Dense(NamedTuple):
+    """A layer whose weight and bias need gradients, which are rounded once to these dtypes (default: x's)."""
+
+    d_out: Buffer
+    x: Buffer
+    transposed: bool = False
+    dtype: str | None = None
+    bias_dtype: str | None = None
+
+
+def _weight_gradient_results(ctx: Context, layer: Dense, like: Buffer) -> tuple[Buffer, Buffer]:
+    outputs = require_matrix(ctx, "the output gradient", layer.d_out)[1]
+    inputs = require_matrix(ctx, "the input", layer.x)[1]
+    require(ctx, "the output gradient", layer.d_out, (like.shape[0], outputs), like.dtype)
+    require(ctx, "the input", layer.x, (like.shape[0], inputs), like.dtype)
+    dtype = layer.dtype or like.dtype
+    require_float("the weight gradient", dtype)
+    require_float("the bias gradient", layer.bias_dtype or dtype)
+    d_weight = ctx.empty((inputs, outputs) if layer.transposed else (outputs, inputs), dtype)
+    return d_weight, ctx.empty((outputs,), layer.bias_dtype or dtype)
+
+
+def linear_weight_gradients(ctx: Context, *layers: Dense) -> tuple[tuple[Buffer, Buffer], ...]:
+    """Each layer's weight and bias gradient. They have the same rows, and are faster together than apart."""
+    gradients = tuple(_weight_gradient_results(ctx, layer, layers[0].d_out) for layer in layers)
+    operands = tuple((layer.d_out, layer.x, layer.transposed) for layer in layers)
+    ctx.run(cpu.weight_gradients, weight_gradients, operands, gradients=gradients)
+    return gradients
+
+
 def linear_weight_gradient(
     ctx: Context,
     d_out: Buffer,
@@ -91,17 +123,8 @@ def linear_weight_gradient(
     dtype: str | None = None,
     bias_dtype: str | None = None,
 ) -> tuple[Buffer, Buffer]:
-    """The gradients of the weight and the bias, rounded once from float32 to their dtypes (default: x's)."""
-    rows, outputs = require_matrix(ctx, "the output gradient", d_out)
-    inputs = require_matrix(ctx, "the input", x)[1]
-    require(ctx, "the input", x, (rows, inputs), d_out.dtype)
-    dtype = dtype or x.dtype
-    require_float("the weight gradient", dtype)
-    require_float("the bias gradient", bias_dtype or dtype)
-    d_weight = ctx.empty((inputs, outputs) if transposed else (outputs, inputs), dtype)
-    d_bias = ctx.empty((outputs,), bias_dtype or dtype)
-    ctx.run(cpu.weight_gradient, weight_gradient, d_out, x, transposed, d_weight=d_weight, d_bias=d_bias)
-    return d_weight, d_bias
+    """`linear_weight_gradients` for one layer."""
+    return linear_weight_gradients(ctx, Dense(d_out, x, transposed, dtype, bias_dtype))[0]
 
 
 def elementwise(

@@ -7,6 +7,7 @@ from bert_parity.kernels import ops
 from bert_parity.kernels.backends import use_backend
 from bert_parity.kernels.buffer import FLOAT_DTYPES, NUMPY_DTYPES, Buffer
 from bert_parity.kernels.context import Context
+from bert_parity.kernels.dropout import hidden_keep, keep_scale
 
 GUARD = 4096
 POISON = 0xFF  # NaN in every float dtype, and -1 in every integer one
@@ -89,6 +90,11 @@ def gpu_rig(request):
 
 
 @pytest.fixture
+def open_rig():
+    return run_rig
+
+
+@pytest.fixture
 def host_rig():
     yield from run_rig("numpy")
 
@@ -101,7 +107,6 @@ def dtype(request):
 @pytest.fixture
 def row_factors():
     """Dropout's factor on each element of packed rows."""
-    from bert_parity.kernels.dropout import hidden_keep, keep_scale
 
     def factors(key, site, rate, lengths, width):
         keep = [hidden_keep(key, site, rate, index, length, width) for index, length in enumerate(lengths)]

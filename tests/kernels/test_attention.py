@@ -5,10 +5,22 @@ from hypothesis import strategies as st
 
 from bert_parity.kernels import ops
 from bert_parity.kernels.buffer import split_heads
+from bert_parity.kernels.cuda import attention as launcher
 from bert_parity.kernels.dropout import Dropout, attention_keep, keep_scale
 
 KEY, SITE = 2**61 + 7, 4
 EDGES = [0, 1, 2, 15, 16, 17, 63, 64, 65, 127, 128, 129, 191, 192, 193, 255, 256, 257]
+
+
+ON_GPU = [pytest.param(name, marks=pytest.mark.gpu) for name in ("cuda", "cuda fused", "cuda-portable")]
+
+
+@pytest.fixture(params=["numpy", *ON_GPU])
+def rig(request, open_rig, monkeypatch):
+    """Hopper's fused backward is meant for large batches. Here it is made to take the small ones too."""
+    backend, _, fused = request.param.partition(" ")
+    monkeypatch.setattr(launcher, "_fills_the_card", lambda *_: bool(fused))
+    yield from open_rig(backend)
 
 
 def reference(q, k, v, d_out, query_lengths, key_lengths, mask, rate):
@@ -42,7 +54,7 @@ def run(rig, dtype, arrays, query_lengths, key_lengths, mask=None, rate=0.0):
     q, k, v, d_out = arrays
     heads, width = q.shape[1], q.shape[1] * q.shape[2]
     queries = rig.plan(query_lengths, len(q) - sum(query_lengths))
-    keys = rig.plan(key_lengths, len(k) - sum(key_lengths))
+    keys = queries if key_lengths == query_lengths else rig.plan(key_lengths, len(k) - sum(key_lengths))
     query, pairs = (
         rig.put(q.reshape(-1, width), dtype),
         rig.put(np.stack([k, v], 2).reshape(-1, 2 * width), dtype),
@@ -119,8 +131,18 @@ def test_many_sequences_and_heads(gpu_rig, dtype):
     check(gpu_rig, dtype, lengths, rate=0.1, heads=12)
 
 
-def test_length_8192(gpu_rig):
-    check(gpu_rig, "float16", [8200, 5], rate=0.1, heads=1)
+@pytest.mark.parametrize("rig", ON_GPU, indirect=True)
+def test_length_8192(rig):
+    check(rig, "float16", [8200, 5], rate=0.1, heads=1)
+
+
+def test_very_negative_scores_beside_a_ragged_edge(rig):
+    """A key past the end scores 0, far above the real ones, and must still count for nothing."""
+    arrays = draw(rig, "float16", 70, 70)
+    arrays[0][..., 0], arrays[1][..., 0] = 32, -32
+    results, expected = run(rig, "float16", arrays, [70], [70]), reference(*arrays, [70], [70], None, 0.0)
+    assert np.isfinite(results[1]).all()
+    rig.assert_close(results[1][..., 1:], expected[1][..., 1:], 3, "float16")
 
 
 @settings(max_examples=12, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))

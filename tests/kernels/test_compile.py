@@ -31,6 +31,7 @@ def kernels_of(monkeypatch):
         monkeypatch.setattr(context, "backend_name", lambda _: "cuda-hopper" if hopper else "cuda-portable")
         monkeypatch.setattr(runtime, "card", lambda _: runtime.Card(90 if hopper else 80, 132))
         monkeypatch.setattr(runtime.Queue, "launch", lambda _, kernel, *rest: launched.add(kernel))
+        monkeypatch.setattr(runtime.Queue, "prepare", lambda _, *kernels: launched.update(kernels))
         monkeypatch.setattr(tensor_map, "_encode", lambda *_: bytes(tensor_map.MAP_BYTES))
         workload(context.Context(nothing, 0))
         return launched
@@ -60,7 +61,18 @@ def train(ctx, dtype="float16", width=1024, rows=300, count=3):
     attend(ctx, dtype, width // 16, rows, count)
 
 
+def replacements(ctx):
+    """The kernels of the Ascend op and of the decoder."""
+    scores, rows = nothing((2, 3, 5, 5), "float16"), nothing((2, 128), "float16")
+    ops.batched_product(ctx, scores, scores, scores)
+    ops.copy_into(ctx, rows, rows)
+    ops.hiding_mask(ctx, rows)
+    ops.draw_keep_bits(ctx, scores.shape, 0.5, 1)
+    ops.attend_to_memory(ctx, rows, 2, nothing((1, 2, 2, 9, 128), "float16"), 0, nothing((2,), "int32"), 9)
+
+
 def everything(ctx):
+    replacements(ctx)
     train(ctx)
     train(ctx, "float32", width=2048)
     train(ctx, "bfloat16", width=426)

@@ -14,7 +14,14 @@ FUNCTIONS = {
 
 # (rows, inputs, outputs): every Hopper tiling, halved tiles, ragged edges, and rows off the 16-byte grid.
 SHAPES = [(1, 8, 8), (65, 72, 136), (129, 200, 264), (37, 30, 3), (0, 16, 24)]
-LARGE_SHAPES = [(1000, 64, 768), (2050, 136, 1000), (3900, 320, 1024), (5001, 1024, 1032), (9000, 72, 2048)]
+LARGE_SHAPES = [
+    (1000, 64, 768),
+    (1000, 264, 3064),
+    (2050, 136, 1000),
+    (3900, 320, 1024),
+    (5001, 1024, 1032),
+    (9000, 72, 2048),
+]
 
 
 def slope(name, x):
@@ -122,3 +129,13 @@ def test_master_weights_get_unrounded_gradients(rig, rows):
     d_weight, d_bias = ops.linear_weight_gradient(rig.ctx, d_out, x, dtype="float32")
     rig.assert_close(d_weight, d_out64.T @ x64, roundings=4)  # tensor cores truncate as they add
     rig.assert_close(d_bias, d_out64.sum(axis=0))
+
+
+@pytest.mark.parametrize("rows", [0, 200, 3000])
+def test_weight_gradients_of_several_layers_at_once(rig, dtype, rows):
+    pairs = [[rig.normal(dtype, rows, width) for width in shape] for shape in ((520, 72), (40, 264), (8, 16))]
+    layers = [ops.Dense(d_out, x, transposed=index == 1) for index, ((d_out, _), (x, _)) in enumerate(pairs)]
+    results = ops.linear_weight_gradients(rig.ctx, *layers)
+    for layer, ((_, d_out), (_, x)), (d_weight, d_bias) in zip(layers, pairs, results, strict=True):
+        rig.assert_close(d_weight, x.T @ d_out if layer.transposed else d_out.T @ x)
+        rig.assert_close(d_bias, d_out.sum(axis=0))

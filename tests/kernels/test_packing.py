@@ -60,7 +60,10 @@ def test_plan_lists_every_tile_longest_first(gpu_rig):
     expected = [[i, at, starts[i], n] for i, n in enumerate(lengths) for at in range(0, n, TILE_ROWS)]
     assert sorted(tiles[tiles[:, 3] > 0].tolist()) == expected
     assert (np.diff(-(-tiles[:, 3] // 64)) <= 0).all()
-    coordinates = table[4 * sequences.tile_count :][: 2 * sequences.rows].reshape(-1, 2)
+    order = table[4 * sequences.tile_count :][: 4 * sequences.count].reshape(-1, 4)
+    firsts = [tile for tile in tiles.tolist() if tile[1] == 0 < tile[3] and tile[0] < sequences.count]
+    assert order[order[:, 3] > 0].tolist() == firsts
+    coordinates = table[4 * (sequences.tile_count + sequences.count) :][: 2 * sequences.rows].reshape(-1, 2)
     assert coordinates.tolist() == [[i, at] for i, n in enumerate(lengths) for at in range(n)]
 
 

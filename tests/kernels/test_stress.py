@@ -1,17 +1,20 @@
 """The whole layer on a GPU: repeats, streams, threads, staging and sizes past 32 bits."""
 
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
 
 from bert_parity.encoders.layer import Batch, LayerSpec, LayerWeights, layer_backward, layer_forward
 from bert_parity.kernels import ops
+from bert_parity.kernels.backends import use_backend
 from bert_parity.kernels.buffer import Buffer, split_heads
 from bert_parity.kernels.context import Context
+from bert_parity.kernels.cuda import product_hopper
 
 SPEC = LayerSpec(0, 4, "gelu_erf", 1e-12, 0.1, 0.1)
-LENGTHS = [512, 0, 77, 300, 129, 448] * 4
+LENGTHS = [512, 0, 77, 300, 129, 448] * 6
 
 
 def on_device(array):
@@ -23,12 +26,12 @@ def context_for(cupy, stream):
     return Context(lambda shape, dtype: on_device(cupy.empty(shape, dtype)), 0, stream.ptr)
 
 
-def draw_layer():
+def draw_layer(lengths=LENGTHS):
     random, (h, i) = np.random.default_rng(1), (256, 1024)
     shapes = [(3 * h, h), (3 * h,), (h, h), (h,), (h,), (h,), (i, h), (i,), (h, i), (h,), (h,), (h,)]
     arrays = [random.normal(0, shape[1] ** -0.5 if shape[1:] else 1, shape) for shape in shapes]
-    arrays += [random.normal(size=(sum(LENGTHS), h)) for _ in range(2)]
-    return [array.astype(np.float16) for array in arrays] + [np.cumsum([0, *LENGTHS])]
+    arrays += [random.normal(size=(sum(lengths), h)) for _ in range(2)]
+    return [array.astype(np.float16) for array in arrays] + [np.cumsum([0, *lengths])]
 
 
 def step(ctx, buffers):
@@ -117,3 +120,18 @@ def test_more_than_two_to_the_31_elements(gpu_rig):
     gpu_rig.assert_close(d_bias, block64.sum(axis=0))
     del large, big, end
     cupy.get_default_memory_pool().free_all_blocks()
+
+
+@pytest.mark.parametrize("lengths", [[70, 0, 3], [300, 0, 129, *[33] * 31]])
+def test_a_small_step_for_the_sanitizer(gpu_rig, lengths, monkeypatch):
+    """Small enough for compute-sanitizer. The longer batch takes the fused attention backward."""
+    cupy, arrays = gpu_rig.xp, draw_layer(lengths)
+    with use_backend("auto"):
+        expected = [result.array().astype(np.float64) for result in step(Context(), map(Buffer.of, arrays))]
+    # No pool, or the sanitizer could not tell where a buffer ends.
+    with cupy.cuda.using_allocator(lambda size: cupy.cuda.MemoryPointer(cupy.cuda.Memory(size), 0)):
+        ctx = context_for(cupy, cupy.cuda.Stream.null)
+        for tiling in product_hopper._TILINGS if ctx.backend == "cuda-hopper" else [None]:
+            monkeypatch.setattr(product_hopper, "_schedule", partial(product_hopper._schedule_with, tiling))
+            for actual, wanted in zip(step(ctx, map(ctx.upload, arrays)), expected, strict=True):
+                gpu_rig.assert_close(actual, wanted, roundings=8)

@@ -78,28 +78,14 @@ struct Engine {
 
   // Starts scores = owned tile `owned` times streamed tile `streamed`, transposed.
   DEVICE void start_scores(Scores& scores, int owned, int streamed) const {
-    const Operand<true> a(base() + (warp / 4 * kOwned + owned) * kBoxBytes), b(streamed_tile(cursor.stage, streamed));
-    wgmma_begin();
-#pragma unroll
-    for (int k = 0; k < 4; ++k) wgmma(scores, a, b, k, k > 0);
-    wgmma_commit();
+    start_product(scores, base() + (warp / 4 * kOwned + owned) * kBoxBytes, streamed_tile(cursor.stage, streamed));
   }
 
   // Starts sums += weights times streamed tile `streamed`.
   DEVICE void start_sums(HeadSums& sums, Weights& weights, int streamed) const {
-    const Operand<false> b(streamed_tile(cursor.stage, streamed));
-    pin(sums);
-    pin(weights.words);
-    wgmma_begin();
-#pragma unroll
-    for (int k = 0; k < 4; ++k) wgmma(sums, weights.words, b, k);
-    wgmma_commit();
+    start_product(sums, weights.words, streamed_tile(cursor.stage, streamed));
   }
 
-  // Waits for all but the last `kPending` products started, and hands back their `results`.
   template <int kPending, class... Results>
-  DEVICE void finish(Results&... results) const {
-    wgmma_wait<kPending>();
-    (pin(results), ...);
-  }
+  DEVICE void finish(Results&... results) const { finish_products<kPending>(results...); }
 };

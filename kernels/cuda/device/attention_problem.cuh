@@ -40,6 +40,7 @@ struct Parameters {
   int mask_rows, mask_columns;
   int sequences, heads, query_rows;
   float scale;
+  float4* scratch;           // of attention_fused_gradient.cu
 };
 
 // A block of kGroups warpgroups owns rows of one head of one sequence, and streams past the other side's.

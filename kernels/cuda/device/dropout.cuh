@@ -16,26 +16,50 @@ struct Dropout {
   DEVICE int2 locate(int row) const { return coordinates ? coordinates[row] : int2{0, row}; }
 };
 
+// (low, high). Written in C++, each product would cost a second instruction.
+DEVICE uint2 multiply_wide(u32 a, u32 b) {
+  uint2 halves;
+  asm("{.reg .b64 wide; mul.wide.u32 wide, %2, %3; mov.b64 {%0, %1}, wide;}" : "=r"(halves.x), "=r"(halves.y) : "r"(a), "r"(b));
+  return halves;
+}
+
 DEVICE uint4 philox(u64 key, uint4 counter) {
 #pragma unroll
   for (u32 round = 0; round < 7; ++round) {
-    const u64 first = u64(counter.x) * 0xD2511F53u, second = u64(counter.z) * 0xCD9E8D57u;
-    counter = {u32(second >> 32) ^ counter.y ^ (u32(key) + round * 0x9E3779B9u), u32(second),
-               u32(first >> 32) ^ counter.w ^ (u32(key >> 32) + round * 0xBB67AE85u), u32(first)};
+    const uint2 first = multiply_wide(counter.x, 0xD2511F53u), second = multiply_wide(counter.z, 0xCD9E8D57u);
+    counter = {second.y ^ counter.y ^ (u32(key) + round * 0x9E3779B9u), second.x,
+               first.y ^ counter.w ^ (u32(key >> 32) + round * 0xBB67AE85u), first.x};
   }
   return counter;
 }
 
-// Drops and scales the chunk that starts at `column` of the row at `place`.
-DEVICE void drop_chunk(Floats& values, const Dropout& dropout, u64 key, int2 place, int column) {
-  const uint4 draws = philox(key, {u32(column) / 16, u32(place.y), u32(place.x), dropout.site});
-  const u32 words[2] = {column & 8 ? draws.z : draws.x, column & 8 ? draws.w : draws.y};
+// The decisions of kCount chunks of one thread.
+template <int kCount>
+struct ChunkDropout {
+  uint2 draws[kCount];
+  u32 largest_dropped;
+
+  // `counter(i)` gives chunk i's (column, position, sequence). One Philox call covers 16 columns, so the whole
+  // warp must come here, with each odd lane's chunks right after its even neighbour's: they share the work.
+  template <class Counter>
+  DEVICE ChunkDropout(const Dropout& dropout, u64 key, Counter counter) : largest_dropped((dropout.threshold << 24) - 1) {
+    const bool odd = threadIdx.x % 2;
 #pragma unroll
-  for (int i = 0; i < kChunk; ++i) {
-    const bool keep = __byte_perm(words[i / 4], 0, 0x4440 + i % 4) >= dropout.threshold;
-    values[i] = keep ? values[i] * dropout.scale : 0.f;
+    for (int i = 0; i < kCount; i += 2) {
+      const int other = i + 1 < kCount ? i + 1 : i;
+      const int3 a = counter(i), b = counter(other);
+      const uint4 words = philox(key, {u32(odd ? b.x : a.x) / 16, u32(odd ? b.y : a.y), u32(odd ? b.z : a.z), dropout.site});
+      const uint2 received = {__shfl_xor_sync(kAllLanes, odd ? words.x : words.z, 1),
+                              __shfl_xor_sync(kAllLanes, odd ? words.y : words.w, 1)};
+      draws[other] = odd ? uint2{words.z, words.w} : received;
+      draws[i] = odd ? received : uint2{words.x, words.y};
+    }
   }
-}
+
+  DEVICE bool keeps(int chunk, int element) const {
+    return (element < 4 ? draws[chunk].x : draws[chunk].y) << (24 - element % 4 * 8) > largest_dropped;
+  }
+};
 
 // The decisions of one head of one sequence, a word for each thread's share of 16 queries x 64 keys.
 struct AttentionDropout {

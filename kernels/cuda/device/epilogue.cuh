@@ -1,6 +1,7 @@
-// The element-wise steps after a product, on one chunk of one row. See kernels/epilogue.py.
+// The element-wise steps after a product. See kernels/epilogue.py.
 //
-// Macros: ACTIVATION; DERIVATIVE, whether to multiply by its slope in place of applying it; ALL_STEPS.
+// Macros: ACTIVATION; DERIVATIVE, whether to multiply by its slope in place of applying it; ALL_STEPS,
+// whether dropout or a residual may follow an activation, which in BERT they never do.
 #pragma once
 #include "activation.cuh"
 #include "dropout.cuh"
@@ -12,50 +13,92 @@ struct Epilogue {
   Dropout dropout;
   int rows, columns;
 
-  // What a chunk needs from global memory, apart so that it can be fetched early.
-  struct Inputs {
-    Chunk operand;  // the pre-activation under DERIVATIVE, otherwise the residual
-    int2 place;
-  };
-
-  DEVICE u64 load_key() const { return dropout.threshold ? dropout.load_key() : 0; }
-
-  DEVICE Inputs fetch(int row, int column) const {
-    Inputs inputs = {};
-    const Element* source = DERIVATIVE ? preactivation : residual;
-    if (row >= rows) return inputs;
-    if (source) inputs.operand = load_chunk(source + i64(row) * columns + column, columns - column);
-    if (dropout.threshold) inputs.place = dropout.locate(row);
-    return inputs;
-  }
-
-  // Starts the operand's way from memory to the L2 cache.
-  DEVICE void prefetch(int row, int column) const {
-    const Element* source = DERIVATIVE ? preactivation : residual;
-    if (source && row < rows && column < columns)
-      asm volatile("prefetch.global.L2 [%0];" ::"l"(source + i64(row) * columns + column));
-  }
-
-  // The steps that BERT leaves out around an activation are compiled in under ALL_STEPS alone.
   static constexpr bool kLateSteps = ACTIVATION == kIdentity || ALL_STEPS;
 
-  DEVICE void finish(const Chunk& chunk, const Inputs& inputs, u64 key, int row, int column) const {
-    const i64 offset = i64(row) * columns + column;
-    const int remaining = row < rows ? columns - column : 0;
-    if (ACTIVATION == kIdentity && !residual && !dropout.threshold) return store_chunk(out + offset, remaining, chunk);
-    if (ACTIVATION != kIdentity && !DERIVATIVE && preactivation) store_chunk(preactivation + offset, remaining, chunk);
+  DEVICE bool drops() const { return kLateSteps && dropout.threshold; }
+  DEVICE u64 load_key() const { return drops() ? dropout.load_key() : 0; }
+  // The matrix that is read alongside the product, if any.
+  DEVICE const Element* operand() const { return DERIVATIVE ? preactivation : kLateSteps ? residual : nullptr; }
+};
 
-    Floats values = widen(chunk);
-    Floats operand = widen(inputs.operand);
+// A warp's unit of epilogue work: a lane has kCount chunks, one below the other, and a row has kAcross lanes.
+//
+// Making a band starts its loads. Few warps run the epilogue of a GEMM, so each step takes all the chunks
+// in straight-line code, which lets their latencies overlap.
+template <int kAcross, int kCount>
+struct Band {
+  static constexpr int kDown = 32 / kAcross, kRows = kDown * kCount, kColumns = kAcross * kChunk;
+  int row, column;  // of this lane's first chunk
+  Chunk operands[kCount];
+  int2 places[kCount];
+
+  static DEVICE int lane_row() { return lane_index() / kAcross; }
+  static DEVICE int lane_chunk() { return lane_index() % kAcross; }
+
+  DEVICE Band(const Epilogue& e, int first_row, int first_column)
+      : row(first_row + lane_row()), column(first_column + lane_chunk() * kChunk), operands{}, places{} {
+    if (DERIVATIVE || e.operand()) load(e, e.operand(), operands);
+    if (e.drops()) {
 #pragma unroll
-    for (int i = 0; i < kChunk; ++i)
-      values[i] = DERIVATIVE ? values[i] * slope<ACTIVATION>(operand[i]) : activate<ACTIVATION>(values[i]);
-    if (kLateSteps && dropout.threshold) drop_chunk(values, dropout, key, inputs.place, column);
-    if (kLateSteps && residual) {
-      if (DERIVATIVE) operand = widen(load_chunk(residual + offset, remaining));
-#pragma unroll
-      for (int i = 0; i < kChunk; ++i) values[i] += operand[i];
+      for (int i = 0; i < kCount; ++i) places[i] = e.dropout.locate(min(row + i * kDown, e.rows - 1));
     }
-    store_chunk(out + offset, remaining, narrow(values));
+  }
+
+  DEVICE int remaining(const Epilogue& e, int i) const { return row < e.rows - i * kDown ? e.columns - column : 0; }
+
+  DEVICE void load(const Epilogue& e, const Element* matrix, Chunk (&chunks)[kCount]) const {
+    matrix += i64(row) * e.columns + column;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) chunks[i] = load_chunk(matrix + i64(i * kDown) * e.columns, remaining(e, i));
+  }
+
+  DEVICE void store(const Epilogue& e, Element* matrix, const Chunk (&chunks)[kCount]) const {
+    matrix += i64(row) * e.columns + column;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) store_chunk(matrix + i64(i * kDown) * e.columns, remaining(e, i), chunks[i]);
+  }
+
+  DEVICE Floats activated(const Chunk& chunk, int i) const {
+    Floats values = widen(chunk);
+    const Floats at = widen(operands[i]);
+#pragma unroll
+    for (int j = 0; j < kChunk; ++j) values[j] = DERIVATIVE ? values[j] * slope<ACTIVATION>(at[j]) : activate<ACTIVATION>(values[j]);
+    return values;
+  }
+
+  // chunks = skips + dropout(activated(chunks)), where `keeps` and `scale` are the dropout.
+  template <class Keeps>
+  DEVICE void combine(Chunk (&chunks)[kCount], const Chunk* skips, Keeps keeps, float scale) const {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      const Floats values = activated(chunks[i], i);
+      Floats sums = widen(skips[i]);
+#pragma unroll
+      for (int j = 0; j < kChunk; ++j)
+        if (keeps(i, j)) sums[j] = fmaf(values[j], scale, sums[j]);
+      chunks[i] = narrow(sums);
+    }
+  }
+
+  // The whole warp calls this with the rounded products.
+  DEVICE void finish(const Epilogue& e, Chunk (&chunks)[kCount], u64 key) const {
+    if (ACTIVATION != kIdentity && !DERIVATIVE && e.preactivation) store(e, e.preactivation, chunks);
+    Chunk late_skips[kCount] = {};
+    if (DERIVATIVE && ALL_STEPS && e.residual) load(e, e.residual, late_skips);
+    const Chunk* skips = DERIVATIVE ? late_skips : operands;
+
+    if (e.drops()) {
+      const ChunkDropout<kCount> dropout(e.dropout, key, [&](int i) { return int3{column, places[i].y, places[i].x}; });
+      combine(chunks, skips, [&](int i, int j) { return dropout.keeps(i, j); }, e.dropout.scale);
+    } else if (ALL_STEPS) {
+      combine(chunks, skips, [](int, int) { return true; }, 1.f);
+    } else if (ACTIVATION != kIdentity) {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) chunks[i] = narrow(activated(chunks[i], i));
+    } else if (e.residual) {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) chunks[i] = add(chunks[i], skips[i]);
+    }
+    store(e, e.out, chunks);
   }
 };

@@ -38,6 +38,7 @@ struct GemmPipeline {
 
   // Fetches steps [first, end) of 64 along the depth, for a tile of `columns` columns.
   DEVICE void produce(const TensorMap& a, const TensorMap& b, int row, int column, int columns, int first, int end) {
+#pragma unroll 1
     for (int depth = first * kBox; depth < end * kBox; depth += kBox, cursor.advance()) {
       const Barrier done = full[cursor.stage];
       empty[cursor.stage].wait(cursor.parity ^ 1);
@@ -73,6 +74,7 @@ struct GemmPipeline {
   template <int kCount, class Meanwhile>
   DEVICE void consume(float (&sums)[kCount], int group, int steps, Meanwhile meanwhile) {
     int previous = 0;
+#pragma unroll 1
     for (int step = 0; step < steps; ++step, cursor.advance()) {
       const Operand<kADepthMajor> a(stage_address() + group * kBoxBytes);
       const Operand<kBDepthMajor> b(stage_address() + kGroups * kBoxBytes);

@@ -139,6 +139,24 @@ DEVICE Chunk narrow(const Floats& values) {
   return chunk;
 }
 
+// The sums, each rounded once.
+DEVICE Chunk add(Chunk a, const Chunk& b) {
+  constexpr u32 kOnes = DTYPE == kFloat16 ? 0x3c003c00 : 0x3f803f80;
+#pragma unroll
+  for (int i = 0; i < Chunk::kWords; ++i) {
+    if constexpr (kHalfPrecision) asm("fma.rn." PTX_TYPE "x2 %0, %0, %1, %2;" : "+r"(a.words[i]) : "r"(kOnes), "r"(b.words[i]));
+    else a.words[i] = __float_as_uint(__uint_as_float(a.words[i]) + __uint_as_float(b.words[i]));
+  }
+  return a;
+}
+
+DEVICE float add_dot(float sum, const Chunk& a, const Chunk& b) {
+  const Floats left = widen(a), right = widen(b);
+#pragma unroll
+  for (int i = 0; i < kChunk; ++i) sum = fmaf(left[i], right[i], sum);
+  return sum;
+}
+
 DEVICE Chunk load_whole_chunk(const void* source) {
   Chunk chunk;
 #pragma unroll
@@ -155,11 +173,16 @@ DEVICE void store_whole_chunk(void* target, const Chunk& chunk) {
     static_cast<uint4*>(target)[i / 4] = {chunk.words[i], chunk.words[i + 1], chunk.words[i + 2], chunk.words[i + 3]};
 }
 
-// `remaining` elements exist from `source` on; it may be negative. The others read as zero.
+// From global memory, where `remaining` elements exist from `source` on; it may be negative. The others read
+// as zero. The predicate is explicit because the compiler would branch around each access.
 DEVICE Chunk load_chunk(const Element* source, int remaining) {
   Chunk chunk = {};
   if constexpr (kAligned) {
-    if (remaining > 0) chunk = load_whole_chunk(source);
+#pragma unroll
+    for (int i = 0; i < Chunk::kWords; i += 4)
+      asm volatile("{.reg .pred p; setp.gt.s32 p, %5, 0; @p ld.global.v4.u32 {%0, %1, %2, %3}, [%4];}"
+                   : "+r"(chunk.words[i]), "+r"(chunk.words[i + 1]), "+r"(chunk.words[i + 2]), "+r"(chunk.words[i + 3])
+                   : "l"(source + i), "r"(remaining));
   } else {
 #pragma unroll
     for (int i = 0; i < kChunk; ++i) {
@@ -173,7 +196,11 @@ DEVICE Chunk load_chunk(const Element* source, int remaining) {
 
 DEVICE void store_chunk(Element* target, int remaining, const Chunk& chunk) {
   if constexpr (kAligned) {
-    if (remaining > 0) store_whole_chunk(target, chunk);
+#pragma unroll
+    for (int i = 0; i < Chunk::kWords; i += 4)
+      asm volatile("{.reg .pred p; setp.gt.s32 p, %5, 0; @p st.global.v4.u32 [%4], {%0, %1, %2, %3};}"
+                   ::"r"(chunk.words[i]), "r"(chunk.words[i + 1]), "r"(chunk.words[i + 2]), "r"(chunk.words[i + 3]),
+                   "l"(target + i), "r"(remaining));
   } else {
 #pragma unroll
     for (int i = 0; i < kChunk; ++i) {
@@ -193,5 +220,7 @@ DEVICE void fill(float (&values)[kCount], float value) {
 
 // Dynamic shared memory. No kernel that uses it has static shared memory, so the alignment holds.
 extern __shared__ __align__(1024) u8 shared_memory[];
+
+DEVICE void prefetch_to_l2(const void* line) { asm volatile("prefetch.global.L2 [%0];" ::"l"(line)); }
 
 DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }

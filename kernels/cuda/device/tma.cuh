@@ -33,6 +33,5 @@ struct alignas(64) TensorMap {
   }
 };
 
-// Where 16-byte chunk `chunk` of row `row` lies in a swizzled tile whose rows take `kRowBytes`.
-template <int kRowBytes = 128>
-DEVICE u32 swizzled(int row, int chunk) { return row * kRowBytes + (chunk ^ row % 8) * 16; }
+// Where 16-byte chunk `chunk` of row `row` lies in a box.
+DEVICE u32 swizzled(u32 row, u32 chunk) { return row * 128 + (chunk ^ row % 8) * 16; }

@@ -48,9 +48,10 @@ DEVICE void pin(u32 (&values)[kCount]) {
 #define NAMES_64 NAMES_32 ", " \
   "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
   "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
-#define NAMES_128 NAMES_64 ", " \
+#define NAMES_96 NAMES_64 ", " \
   "%64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, " \
-  "%80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, " \
+  "%80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
+#define NAMES_128 NAMES_96 ", " \
   "%96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, " \
   "%112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
 
@@ -64,8 +65,11 @@ DEVICE void wgmma(float (&d)[kCount], Operand<kA> a, Operand<kB> b, int step, bo
   } else if constexpr (kCount == 64) {
     asm volatile("{.reg .pred add; setp.ne.b32 add, %66, 0;" WGMMA(128) "{" NAMES_64 "}, %64, %65, add, 1, 1, %67, %68;}"
                  : BIND_32(d, 0), BIND_32(d, 32) : INPUTS);
+  } else if constexpr (kCount == 96) {
+    asm volatile("{.reg .pred add; setp.ne.b32 add, %98, 0;" WGMMA(192) "{" NAMES_96 "}, %96, %97, add, 1, 1, %99, %100;}"
+                 : BIND_32(d, 0), BIND_32(d, 32), BIND_32(d, 64) : INPUTS);
   } else {
-    static_assert(kCount == 128, "N is 64, 128 or 256");
+    static_assert(kCount == 128, "N is 64, 128, 192 or 256");
     asm volatile("{.reg .pred add; setp.ne.b32 add, %130, 0;" WGMMA(256) "{" NAMES_128 "}, %128, %129, add, 1, 1, %131, %132;}"
                  : BIND_32(d, 0), BIND_32(d, 32), BIND_32(d, 64), BIND_32(d, 96) : INPUTS);
   }
@@ -79,6 +83,31 @@ DEVICE void wgmma(float (&d)[32], const u32 (&a)[16], Operand<kB> b, int step) {
                : BIND_32(d, 0)
                : "r"(a[4 * step]), "r"(a[4 * step + 1]), "r"(a[4 * step + 2]), "r"(a[4 * step + 3]),
                  "l"(b.at(step)), "n"(int(!kB)));
+}
+
+// Starts d = box `a` times box `b` transposed.
+DEVICE void start_product(float (&d)[32], u32 a, u32 b) {
+  wgmma_begin();
+#pragma unroll
+  for (int k = 0; k < 4; ++k) wgmma(d, Operand<true>(a), Operand<true>(b), k, k > 0);
+  wgmma_commit();
+}
+
+// Starts d += `a` times box `b`.
+DEVICE void start_product(float (&d)[32], u32 (&a)[16], u32 b) {
+  pin(d);
+  pin(a);
+  wgmma_begin();
+#pragma unroll
+  for (int k = 0; k < 4; ++k) wgmma(d, a, Operand<false>(b), k);
+  wgmma_commit();
+}
+
+// Waits for all but the last `kPending` products started, and hands back their `results`.
+template <int kPending, class... Results>
+DEVICE void finish_products(Results&... results) {
+  wgmma_wait<kPending>();
+  (pin(results), ...);
 }
 
 // Stores 16 x 16 packed accumulators. Lane l gives the address of row l % 16, chunk l / 16.

@@ -1,0 +1,299 @@
+// Self-attention backward in one kernel, on Hopper: five products for each tile where the two-kernel form
+// has seven, and one exponential and dropout draw where it has two.
+//
+// Persistent blocks take whole heads of whole sequences, longest first. A pass covers four key tiles, two for
+// each consumer warpgroup, which keeps their dK and dV in registers and steps through the query tiles. The
+// score gradients of a step meet in shared memory, where one warpgroup multiplies them into that tile's dQ.
+// Between passes dQ waits in float32 scratch. One block does all of a head in a fixed order, so there are
+// no atomics and the bits repeat.
+//
+// The producer warpgroup runs ahead: it starts the copies, sums delta and draws the dropout bits.
+#include "device/attention_transposed.cuh"
+
+static_assert(HOPPER && !Softmax::kExact && HEAD_SIZE == kBox, "half precision, heads of 64, no mask");
+
+constexpr int kPassTiles = 4, kKeySlots = 6, kStages = 3;
+constexpr int kNearSteps = 8;  // query tiles whose scratch a block reuses, so that it stays in the L2 cache
+
+struct alignas(1024) Box {
+  u8 bytes[kBoxBytes];
+};
+
+struct Shared {
+  Box keys[kKeySlots][2];           // K, V
+  Box queries[kStages][2];          // Q, dO
+  Box d_scores[2][kPassTiles];      // [key][query], for two steps in turn
+  QueryFacts facts[kStages];
+  KeepWords keep[kStages][kPassTiles];
+  u64 keys_full[kKeySlots], keys_empty[kKeySlots];
+  u64 stage_full[kStages], stage_empty[kStages];
+  u64 d_scores_full[2], d_scores_empty[2];
+};
+static_assert(sizeof(Shared) == 216 * 1024, "attention.py reserves this much");
+
+DEVICE Shared& shared() { return *reinterpret_cast<Shared*>(shared_memory); }
+DEVICE Barrier barrier(u64& word) { return {shared_address(&word)}; }
+DEVICE int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
+
+// Up to four key tiles of one head of one sequence.
+struct Pass {
+  int sequence, head, row, length;
+  int first_tile;
+  int first_slot;  // counts every key tile that this block has had
+
+  DEVICE int steps() const { return (length + kTile - 1) >> 6; }
+  DEVICE int tiles() const { return min(kPassTiles, steps() - first_tile); }
+  DEVICE bool is_last() const { return first_tile + kPassTiles >= steps(); }
+  DEVICE u32 slot(int tile) const { return u32(first_slot + tile) % kKeySlots; }
+  DEVICE u32 slot_parity(int tile) const { return u32(first_slot + tile) / kKeySlots % 2; }
+};
+
+// Blocks deal the sorted heads back and forth, which evens out their shares.
+template <class Visit>
+DEVICE void for_each_pass(const Parameters& p, Visit visit) {
+  Pass pass = {};
+  for (u32 round = 0;; ++round) {
+    const u32 index = round * gridDim.x + (round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
+    const u32 rank = index / p.heads;
+    if (rank >= p.sequences) return;
+    const int4 entry = __ldg(p.tiles + rank);
+    pass.sequence = uniform(entry.x), pass.head = uniform(index - rank * p.heads);
+    pass.row = uniform(entry.z), pass.length = uniform(entry.w);
+    for (pass.first_tile = 0; pass.first_tile < pass.steps(); pass.first_tile += kPassTiles) {
+      visit(pass);
+      pass.first_slot += pass.tiles();
+    }
+  }
+}
+
+struct Producer {
+  const Parameters& p;
+  const int thread = threadIdx.x % 128;
+  const bool leads = warp_index() % 4 == 0;
+  Cursor<kStages> cursor;
+
+  DEVICE void fetch_pair(Box (&boxes)[2], u64& full, Input first, Input second, const Pass& pass, int tile) const {
+    if (!elect_one()) return;
+    barrier(full).expect(2 * kBoxBytes);
+    p.maps[first].load_head(shared_address(boxes), barrier(full), pass.head, pass.row + tile * kTile, pass.length - tile * kTile);
+    p.maps[second].load_head(shared_address(boxes + 1), barrier(full), pass.head, pass.row + tile * kTile, pass.length - tile * kTile);
+  }
+
+  DEVICE void fetch_keys(const Pass& pass, int first, int end) const {
+#pragma unroll 1
+    for (int tile = first; leads && tile < min(end, pass.tiles()); ++tile) {
+      const int slot = pass.slot(tile);
+      barrier(shared().keys_empty[slot]).wait(pass.slot_parity(tile) ^ 1);
+      fetch_pair(shared().keys[slot], shared().keys_full[slot], kKey, kValue, pass, pass.first_tile + tile);
+    }
+  }
+
+  // Two threads share a query. The first pass sums its delta, and leaves it for the others.
+  DEVICE void write_facts(const Pass& pass, int step) const {
+    const int query = step * kTile + thread / 2, row = pass.row + query;
+    const bool exists = query < pass.length, odd = thread % 2;
+    const i64 at = i64(pass.head) * p.query_rows + row;
+    float fact = odd ? 0.f : infinity();
+    if (exists && (!odd || pass.first_tile > 0)) fact = *(odd ? p.delta + at : &p.statistics[at].x);
+    if (pass.first_tile == 0) {
+      const Element* context = p.context.at(row, pass.head) + odd * kChunk;
+      const Element* gradient = p.inputs[kContextGradient].at(row, pass.head) + odd * kChunk;
+      if (query + kTile < pass.length) prefetch_to_l2(odd ? p.context.at(row + kTile, pass.head) : p.inputs[kContextGradient].at(row + kTile, pass.head));
+      float sum = 0.f;
+#pragma unroll 1
+      for (int column = 0; column < HEAD_SIZE; column += 4 * kChunk) {
+        const Chunk a = load_chunk(context + column, exists), b = load_chunk(context + column + 2 * kChunk, exists);
+        const Chunk c = load_chunk(gradient + column, exists), d = load_chunk(gradient + column + 2 * kChunk, exists);
+        sum = add_dot(add_dot(sum, a, c), b, d);
+      }
+      sum = sum_lanes<2>(sum) * p.dropout.keep_rate;
+      if (odd) fact = sum;
+      if (odd && exists && !pass.is_last()) p.delta[at] = sum;
+    }
+    QueryFacts& facts = shared().facts[cursor.stage];
+    if (odd) facts.set_delta(thread / 2, fact);
+    else facts.set_statistics(thread / 2, {fact, 1.f});
+  }
+
+  DEVICE void run() {
+    for_each_pass(p, [&](const Pass& pass) {
+      const AttentionDropout dropout(p.dropout, pass.sequence, pass.head);
+      fetch_keys(pass, 0, 2);
+      for (int step = 0; step < pass.steps(); ++step, cursor.advance()) {
+        u64& full = shared().stage_full[cursor.stage];
+        barrier(shared().stage_empty[cursor.stage]).wait(cursor.parity ^ 1);
+        if (leads) fetch_pair(shared().queries[cursor.stage], full, kQuery, kContextGradient, pass, step);
+#pragma unroll 1
+        for (int tile = 0; DROPOUT && tile < pass.tiles(); ++tile)
+          shared().keep[cursor.stage][tile].set(thread, dropout.draw(p.dropout, step * 4 + thread / 32, pass.first_tile + tile, lane_index()));
+        write_facts(pass, step);
+        barrier(full).arrive();
+        // These two slots are the last pass's until it ends, so the first step must not wait for them.
+        if (step == 0) fetch_keys(pass, 2, kPassTiles);
+      }
+    });
+  }
+};
+
+struct Consumer {
+  const Parameters& p;
+  const int group = warp_index() / 4;
+  Cursor<kStages> cursor;
+  u32 turn = 0;  // counts every step that this block has made
+
+  struct Sums {
+    HeadSums d_key, d_value;
+  };
+
+  static DEVICE void release(u64& empty) {
+    __syncwarp();
+    if (lane_index() == 0) barrier(empty).arrive();
+  }
+
+  DEVICE void await_free_d_scores() const { barrier(shared().d_scores_empty[turn % 2]).wait(turn / 2 % 2 ^ 1); }
+
+  template <bool kFirstOfStep>
+  DEVICE void work_on_tile(const Pass& pass, int tile, Sums& sums) const {
+    const u32 keys = shared_address(shared().keys[pass.slot(tile)]), queries = shared_address(shared().queries[cursor.stage]);
+    const QueryFacts& facts = shared().facts[cursor.stage];
+    Scores scores, d_probabilities;
+    barrier(shared().keys_full[pass.slot(tile)]).wait(pass.slot_parity(tile));
+    start_product(scores, keys, queries);
+    start_product(d_probabilities, keys + kBoxBytes, queries + kBoxBytes);
+    const u32 keep = DROPOUT ? shared().keep[cursor.stage][tile].gather() : 0;
+    if (kFirstOfStep) await_free_d_scores();
+    finish_products<1>(scores);
+    to_probabilities(scores, Softmax(p, 0, 0), facts, 0, 0);
+    finish_products<0>(d_probabilities);
+
+    Weights kept, d_scores;
+    to_gradients(kept, d_scores, scores, d_probabilities, facts, keep);
+    // A key past the end is zero, but its probability may have overflowed, and dQ sums over the keys.
+    const int remaining = pass.length - (pass.first_tile + tile) * kTile;
+    if (remaining < kTile) {
+#pragma unroll
+      for (int i = 0; i < Weights::kWords; ++i)
+        if (i % 2 * 8 >= remaining - row_of(0) % kTile) d_scores.words[i] = 0;
+    }
+    start_product(sums.d_value, kept.words, queries + kBoxBytes);
+    start_product(sums.d_key, d_scores.words, queries);
+    const u32 first = shared_address(&shared().d_scores[turn % 2][tile]) + swizzled(threadIdx.x / 32 % 4 * 16 + lane_index() % 16, lane_index() / 16);
+#pragma unroll
+    for (int j = 0; j < 4; ++j) store_matrices(first ^ j * 32, d_scores.words + 4 * j);
+    finish_products<0>(sums.d_key, sums.d_value);
+  }
+
+  // Writes a warpgroup's 64 rows, which are tile `tile` of the sequence.
+  static DEVICE void store_tile(const Heads& heads, const Pass& pass, int tile, const HeadSums& sums, float factor) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int position = tile * kTile + row_of(2 * half) % kTile;
+      store_row(position < pass.length ? heads.at(pass.row + position, pass.head) : nullptr, sums, half, factor);
+    }
+  }
+
+  // The dQ of query tile `step`, from the score gradients of the turn before this one.
+  DEVICE void sum_query_gradient(const Pass& pass, int step) const {
+    const u32 last = turn - 1;
+    HeadSums d_query;
+    barrier(shared().d_scores_full[last % 2]).wait(last / 2 % 2);
+    int tile = 0;
+#pragma unroll 1
+    do {
+      const Operand<false> a(shared_address(&shared().d_scores[last % 2][tile])), b(shared_address(shared().keys[pass.slot(tile)]));
+      barrier(shared().keys_full[pass.slot(tile)]).wait(pass.slot_parity(tile));
+      wgmma_begin();
+#pragma unroll
+      for (int k = 0; k < 4; ++k) wgmma(d_query, a, b, k, tile > 0 || k > 0);
+      wgmma_commit();
+    } while (++tile < pass.tiles());
+
+    // Scratch has kNearSteps tiles for each block, then one for each query tile and head.
+    const i64 far = i64(pass.row / kTile + pass.sequence + step) * p.heads + pass.head;
+    const i64 index = step < kNearSteps ? blockIdx.x * kNearSteps + step : gridDim.x * kNearSteps + far;
+    float4* scratch = p.scratch + index * (kTile * kTile / 4) + threadIdx.x % 128;
+    float4 earlier[8];
+#pragma unroll
+    for (int i = 0; i < 8; ++i) earlier[i] = pass.first_tile > 0 ? __ldcg(scratch + 128 * i) : float4{};
+    finish_products<0>(d_query);
+    release(shared().d_scores_empty[last % 2]);
+
+    HeadSums total;
+#pragma unroll
+    for (int i = 0; i < 32; ++i) total[i] = d_query[i] + (&earlier[i / 4].x)[i % 4];
+    if (pass.is_last()) return store_tile(p.d_query, pass, step, total, p.scale * p.dropout.scale);
+#pragma unroll
+    for (int i = 0; i < 8; ++i) __stcg(scratch + 128 * i, {total[4 * i], total[4 * i + 1], total[4 * i + 2], total[4 * i + 3]});
+  }
+
+  DEVICE void run_pass(const Pass& pass) {
+    const int near = group, far = group + 2;
+    Sums sums[2] = {};
+    finish_products<0>(sums[0].d_key, sums[0].d_value, sums[1].d_key, sums[1].d_value);  // zeroed here, and not under a product
+    for (int step = 0;; ++step, ++turn, cursor.advance()) {
+      if (step < pass.steps()) {
+        barrier(shared().stage_full[cursor.stage]).wait(cursor.parity);
+        if (near < pass.tiles()) work_on_tile<true>(pass, near, sums[0]);
+        else await_free_d_scores();
+      }
+      // A step's dQ comes half a step late, when both warpgroups have long finished its score gradients.
+      // They take turns at it, unless the second has a tile fewer.
+      if (step > 0 && group == (pass.tiles() % 2 ? 1 : turn % 2)) sum_query_gradient(pass, step - 1);
+      if (step == pass.steps()) break;
+      if (far < pass.tiles()) work_on_tile<false>(pass, far, sums[1]);
+      publish_to_async_proxy();
+      barrier(shared().d_scores_full[turn % 2]).arrive();
+      release(shared().stage_empty[cursor.stage]);
+    }
+#pragma unroll 1
+    for (int tile = 0; tile < pass.tiles(); ++tile) {
+      // Waiting first keeps a warpgroup from freeing a slot twice before the other has freed it once.
+      barrier(shared().keys_full[pass.slot(tile)]).wait(pass.slot_parity(tile));
+      release(shared().keys_empty[pass.slot(tile)]);
+    }
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      if (group + 2 * i >= pass.tiles()) break;
+      store_tile(p.d_key, pass, pass.first_tile + group + 2 * i, sums[i].d_key, p.scale * p.dropout.scale);
+      store_tile(p.d_value, pass, pass.first_tile + group + 2 * i, sums[i].d_value, p.dropout.scale);
+    }
+  }
+
+  DEVICE void clear_spare_rows() const {
+    for (i64 row = p.other_offsets[p.sequences] + blockIdx.x * 8 + threadIdx.x / 32; row < p.query_rows; row += gridDim.x * 8) {
+#pragma unroll 1
+      for (int column = lane_index() * kChunk; column < p.heads * HEAD_SIZE; column += 32 * kChunk) {
+        store_whole_chunk(p.d_query.at(row, column / HEAD_SIZE) + column % HEAD_SIZE, {});
+        store_whole_chunk(p.d_key.at(row, column / HEAD_SIZE) + column % HEAD_SIZE, {});
+        store_whole_chunk(p.d_value.at(row, column / HEAD_SIZE) + column % HEAD_SIZE, {});
+      }
+    }
+  }
+};
+
+template <int kCount>
+DEVICE void init_barriers(u64 (&words)[kCount], int arrivals) {
+  for (u64& word : words) barrier(word).init(arrivals);
+}
+
+extern "C" __global__ void __launch_bounds__(384, 1) attention_fused_gradient(const __grid_constant__ Parameters p) {
+  if (threadIdx.x == 0) {
+    init_barriers(shared().keys_full, 1);
+    init_barriers(shared().keys_empty, 8);
+    init_barriers(shared().stage_full, 1 + 128);
+    init_barriers(shared().stage_empty, 8);
+    init_barriers(shared().d_scores_full, 256);
+    init_barriers(shared().d_scores_empty, 4);
+    publish_barriers();
+  }
+  __syncthreads();
+  if (warp_index() < 8) {
+    grow_registers<232>();
+    Consumer consumer{p};
+    consumer.clear_spare_rows();
+    for_each_pass(p, [&](const Pass& pass) { consumer.run_pass(pass); });
+  } else {
+    shrink_registers<40>();
+    Producer{p}.run();
+  }
+}
