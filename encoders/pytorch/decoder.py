@@ -10,13 +10,11 @@ from torch import Tensor, nn
 
 from bert_parity.encoders.pytorch import memory as tensors
 from bert_parity.encoders.pytorch.algebra import ALGEBRA
+from bert_parity.encoders.replacements import decoder
 from bert_parity.encoders.replacements.decoder_fused import FusedDecoder
-from bert_parity.encoders.replacements.decoder_plain import LayerCache, PlainDecoder, init_onmt_cache
+from bert_parity.encoders.replacements.decoder_plain import init_onmt_cache
 from bert_parity.encoders.replacements.decoder_weights import (
     cache_shapes,
-    checked_layers,
-    layer_shapes,
-    require_sizes,
 )
 
 __all__ = [
@@ -29,25 +27,14 @@ __all__ = [
 ]
 
 
-class DecoderWeights:
+class DecoderWeights(decoder.Weights):
     """`w[layer]` is a list of 26 float32 tensors, all uniform in (-1, 1). Kernels are [in, out]."""
 
-    def __init__(self, layer_num: int, hidden_dim: int) -> None:
-        require_sizes(layer_num=layer_num, hidden_dim=hidden_dim)
-        self.layer_num = layer_num
-        shapes = layer_shapes(hidden_dim)
-        self.w = [
-            [torch.empty(shape, dtype=torch.float32).uniform_(-1, 1) for shape in shapes]
-            for _ in range(layer_num)
-        ]
+    def _uniform(self, shape: tuple[int, ...]) -> Tensor:
+        return torch.empty(shape, dtype=torch.float32).uniform_(-1, 1)
 
-    def to_cuda(self) -> None:
-        for layer in self.w:
-            layer[:] = [tensor.cuda() for tensor in layer]
-
-    def to_half(self) -> None:
-        for layer in self.w:
-            layer[:] = [tensor.half() for tensor in layer]
+    def _half(self, tensor: Tensor) -> Tensor:
+        return tensor.half()
 
 
 def init_op_cache(
@@ -73,27 +60,13 @@ def sequence_mask(lengths: Tensor, max_len: int | None = None) -> Tensor:
     return torch.arange(max_len or int(lengths.max()), device=lengths.device) < lengths.reshape(-1, 1)
 
 
-class ONMTDecoder(nn.Module):
+class ONMTDecoder(decoder.Reference, nn.Module):
     """The plain reference. Its parameters share the weights' memory, until it is moved or converted."""
 
-    def __init__(self, layer_num: int, head_num: int, head_size: int, weights: DecoderWeights) -> None:
-        super().__init__()
-        self.layer_num, self.hidden_dim = layer_num, head_num * head_size
-        layers = checked_layers(layer_num, head_num, head_size, weights)
-        self.decoders = nn.ModuleList(nn.ParameterList(map(nn.Parameter, layer)) for layer in layers)
-        self._plain = PlainDecoder(ALGEBRA, head_num)
+    _algebra = ALGEBRA
 
-    def forward(
-        self,
-        inputs: Tensor,
-        memory: Tensor,
-        src_pad_msk: Tensor | None,
-        cache: dict[int, LayerCache],
-        step: Any,
-    ) -> Tensor:
-        """One step, which extends `cache`. The mask, [batch, 1, length], marks padding; `step` is unused."""
-        layers = [list(layer._parameters.values()) for layer in self.decoders]
-        return self._plain.step(layers, inputs, memory, src_pad_msk, cache)
+    def _as_parameters(self, layers: Sequence[Sequence[Tensor]]) -> nn.Module:
+        return nn.ModuleList(nn.ParameterList(map(nn.Parameter, layer)) for layer in layers)
 
 
 _handles = itertools.count()
@@ -105,8 +78,9 @@ class _Decoder(FusedDecoder):
 
     def __init__(self, layers: Sequence[Sequence[Tensor]], heads: int, is_fp16: bool) -> None:
         super().__init__(layers, heads, is_fp16)
-        self.handle = next(_handles)  # what a compiled graph knows it by
-        _decoders[self.handle] = self
+        # What a compiled graph knows it by. A plain number would have each decoder compiled anew.
+        self.handle = torch.tensor(next(_handles), device="cpu")
+        _decoders[int(self.handle)] = self
 
     def first_steps(self, storage: Tensor, count: int) -> Tensor:
         return storage.narrow(2, 0, count)
@@ -117,9 +91,9 @@ class _Decoder(FusedDecoder):
     "bert_parity::decode", mutates_args=("mem_cache",), tags=(torch.Tag.cudagraph_unsafe,)
 )
 def _decode(
-    inputs: Tensor, memory: Tensor, lengths: Tensor, self_cache: Tensor, mem_cache: Tensor, handle: int
+    inputs: Tensor, memory: Tensor, lengths: Tensor, self_cache: Tensor, mem_cache: Tensor, handle: Tensor
 ) -> tuple[Tensor, Tensor]:
-    out, longer = _decoders[handle].step(inputs, memory, lengths, self_cache, mem_cache)
+    out, longer = _decoders[int(handle)].step(inputs, memory, lengths, self_cache, mem_cache)
     # The compiler reuses the memory of an op's results, so they may not be views of anything.
     return out, longer.clone(memory_format=torch.contiguous_format)
 
@@ -132,37 +106,15 @@ def _decode_layouts(
     return inputs.new_empty(inputs.shape), inputs.new_empty((layers, parts, steps + 1, batch, width))
 
 
-class CustomDecoder(nn.Module):
-    """The fused decoder, for inference. It runs where the weights are, in their dtype.
+class CustomDecoder(decoder.Custom, nn.Module):
+    """The fused decoder, for inference. It runs where the weights are, in their dtype."""
 
-    `path` and `use_ths` located FasterTransformer's native library, and are ignored.
-    """
+    _engine = _Decoder
 
-    def __init__(
-        self,
-        layer_num: int,
-        head_num: int,
-        head_size: int,
-        weights: DecoderWeights,
-        is_fp16: bool,
-        path: str = "./",
-        use_ths: bool = False,
-    ) -> None:
-        super().__init__()
-        self.layer_num, self.hidden_dim, self.fp16 = layer_num, head_num * head_size, is_fp16
-        self._fused = _Decoder(checked_layers(layer_num, head_num, head_size, weights), head_num, is_fp16)
-
-    def forward(
-        self, inputs: Tensor, memory: Tensor, memory_seq_lens: Tensor, self_cache: Tensor, mem_cache: Tensor
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """(output, the self cache one step longer, `mem_cache`), which a first step fills in place."""
+    def _step(self, *given: Tensor) -> tuple[Tensor, Tensor]:
         if torch.compiler.is_compiling():
             with torch.no_grad():
-                out, longer = _decode(
-                    inputs, memory, memory_seq_lens, self_cache, mem_cache, self._fused.handle
-                )
-        elif torch.jit.is_tracing():
+                return _decode(*given, self._fused.handle)
+        if torch.jit.is_tracing():
             raise RuntimeError("torch.jit.trace cannot see the fused kernels; use torch.compile")
-        else:
-            out, longer = self._fused.step(inputs, memory, memory_seq_lens, self_cache, mem_cache)
-        return out, longer, mem_cache
+        return self._fused.step(*given)

@@ -149,6 +149,17 @@ def test_compiles_as_one_graph_for_all_steps(device):
     assert torch.equal(outputs, expected) and all(map(torch.equal, caches, expected_caches))
 
 
+def test_many_decoders_share_one_compilation():
+    torch.compiler.reset()
+    for _ in range(torch._dynamo.config.recompile_limit + 1):
+        generation = Generation()
+        inputs, compiled = (
+            generation.inputs(3),
+            torch.compile(generation.fused, fullgraph=True, backend="eager"),
+        )
+        assert torch.equal(generation.run(inputs, decoder=compiled)[0], generation.run(inputs)[0])
+
+
 def test_bad_arguments_are_refused():
     generation = Generation()
     fused, memory, lengths, weights = (
