@@ -13,7 +13,6 @@ from benchmarks.case import OURS, Case, Goal
 from benchmarks.verification import require_close
 from bert_parity.encoders.pytorch import decoder
 from bert_parity.encoders.replacements.decoder_weights import NAMES
-from bert_parity.parity.arrays import upload
 from bert_parity.parity.oracle.arithmetic import Exact, Honest
 from bert_parity.parity.replacements.decoder import Decoder
 from bert_parity.parity.replacements.subject import for_oracle
@@ -51,27 +50,31 @@ def _case(batch: int, length: int) -> Case:
     padding = ~decoder.sequence_mask(lengths, length)[:, None]
 
     def ours() -> list[torch.Tensor]:
-        x, caches = first, decoder.init_op_cache(LAYERS, batch, 1, length, subject.width, True)
+        outputs, caches = [first], decoder.init_op_cache(LAYERS, batch, 1, length, subject.width, True)
         for _ in range(length):
-            x, *caches = fused(x, memory, lengths, *caches)
-        return [x]
+            output, *caches = fused(outputs[-1], memory, lengths, *caches)
+            outputs.append(output)
+        return outputs[1:]
 
     @torch.no_grad()
     def reference() -> list[torch.Tensor]:
-        x, cache = first, decoder.init_onmt_cache(LAYERS, memory)
+        outputs, cache = [first], decoder.init_onmt_cache(LAYERS, memory)
         for step in range(length):
-            x = plain(x, memory, padding, cache, step)
-        return [x]
+            outputs.append(plain(outputs[-1], memory, padding, cache, step))
+        return outputs[1:]
 
     contenders: dict[str, Callable[[], Any]] = {OURS: ours, EAGER: reference, GRAPHED: _graphed(reference)}
 
     def verify() -> None:
         exact, honest = (
-            upload(subject.generate(for_oracle(given, count, "float16", cupy), count, "free")[0][-1], cupy)
+            subject.generate(for_oracle(given, count, "float16", cupy), count, "free")[0]
             for count in (Exact(), Honest("float16"))
         )
+        expected = [
+            expect(cupy.asarray(a), cupy.asarray(b), "float16") for a, b in zip(exact, honest, strict=True)
+        ]
         for name, generate in contenders.items():
-            require_close(name, generate(), [expect(exact, honest, "float16")])
+            require_close(name, generate(), expected)
 
     goals = [
         Goal("Decoder, against its eager reference", 5.0, against=(EAGER,)),

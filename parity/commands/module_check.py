@@ -13,7 +13,7 @@ from bert_parity.parity.replacements.checking import check_module, in_workers
 from bert_parity.parity.replacements.subject import Subject
 from bert_parity.parity.replacements.table import SUBJECTS, TARGETS
 from bert_parity.parity.reports.data import as_json
-from bert_parity.parity.targets.pool import check_interpreters
+from bert_parity.parity.targets import pool
 from bert_parity.parity.targets.spec import Target
 
 # What means the same for a module as for an encoder. `batch` and `layers` are fields of a subject.
@@ -76,12 +76,7 @@ def _interpreters(arguments: argparse.Namespace) -> dict[str, str | None]:
             raise InputError(f"{name} is not run here. A module's targets are {', '.join(TARGETS)}.")
     if arguments.timeout is not None and not arguments.timeout > 0:
         raise InputError(f"--timeout is {arguments.timeout}. Give a number of seconds above 0.")
-    python = dict(item.rpartition("=")[::2] for item in arguments.python)
-    check_interpreters(python, targets)
-    return {
-        target.name: next((python[key] for key in (target.name, target.framework, "") if key in python), None)
-        for target in targets
-    }
+    return pool._interpreters(targets, dict(item.rpartition("=")[::2] for item in arguments.python))
 
 
 def _run(subject: Subject, arguments: argparse.Namespace) -> int:

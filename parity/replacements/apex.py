@@ -55,6 +55,11 @@ class _Apex(Subject):
     def keys(self) -> int:
         return self.length
 
+    def require_measurable(self) -> None:
+        super().require_measurable()
+        if self.keys < 2:
+            raise InputError("With one key, attention has nothing to choose. Give a length of 2 or more.")
+
     def _layout(self) -> dict[str, tuple[str, ...]]:
         """Each parameter, with {} for "weight" or "bias", and the projections interleaved in each head."""
         raise NotImplementedError

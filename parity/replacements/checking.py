@@ -111,6 +111,7 @@ def in_workers(interpreters: Mapping[str, str | None], timeout: float | None) ->
 
 
 def check_module(subject: Subject, settings: Settings, run: Runner, required: Sequence[str] = ()) -> Outcome:
+    subject.require_measurable()
     settings = on_this_machine(settings)
     require_memory(
         _BYTES_PER_ELEMENT * subject.elements(), "This check", "Use a smaller batch, length or width."

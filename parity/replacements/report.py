@@ -12,6 +12,8 @@ from bert_parity.parity.reports.wording import count, ratio_text
 from bert_parity.parity.results import ERROR, FAILED, PASSED, SKIPPED, Pair
 from bert_parity.parity.verdict.comparison import Comparison
 
+_LOOSE = 0.5  # An allowance of this share of the tensor shows only gross faults.
+_KEY_BIASES = "key_bias", "k_bias"
 _VERDICTS = ("PASS", "FAIL", "ERROR")
 _WORDS = {FAILED: "failed", ERROR: "could not run", PASSED: "passed", SKIPPED: "skipped"}
 
@@ -103,6 +105,16 @@ def _worst(outcome: Outcome) -> float:
 
 def _not_checked(outcome: Outcome) -> list[str]:
     settings, notes = outcome.settings, outcome.subject.not_checked(outcome.settings)
+    comparisons = [item for result in outcome.results for item in result.comparisons]
+    # A key bias's gradient is zero in theory, so it is always rounding error alone.
+    if loose := {
+        _place(item): None
+        for item in comparisons
+        if (item.allowance.rms or 0) > _LOOSE * item.magnitude and not item.key.name.endswith(_KEY_BIASES)
+    }:
+        notes.append(
+            f"small faults in {count(len(loose), 'tensor')} of mostly rounding, from {next(iter(loose))}"
+        )
     if settings.dtype != "float32":
         notes.append(f"faults that hide in {settings.dtype}'s rounding (use --dtype float32)")
     return [*notes, *["faults within the given tolerance"] * settings.overrides_allowance, "other sizes"]

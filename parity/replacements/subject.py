@@ -56,6 +56,7 @@ class Trial(NamedTuple):
         }
 
 
+_LEAST_WIDTH = 12
 _PACKAGES = {"torch": "pytorch", "paddle": "paddle"}
 
 
@@ -79,6 +80,14 @@ class Subject(ABC):
     @property
     def width(self) -> int:
         return self.heads * self.head_size
+
+    def require_measurable(self) -> None:
+        """An allowance is a statistic of one honest run, which a handful of numbers cannot give."""
+        if self.width < _LEAST_WIDTH:
+            raise InputError(
+                f"{self.heads} heads of {self.head_size} are too few numbers to measure an allowance from. "
+                f"Give --heads and --head-size a product of at least {_LEAST_WIDTH}."
+            )
 
     @abstractmethod
     def elements(self) -> int:
