@@ -36,7 +36,7 @@ def compare_dumps(
     ours, theirs = read_arrays(first), read_arrays(second)
     if not ours.keys() & theirs.keys():
         raise InputError(
-            f"{first} has {some_of(list(ours)) or 'no arrays'} and {second} has {some_of(list(theirs)) or 'none'}, "
+            f"{first} has the keys [{some_of(list(ours))}] and {second} has [{some_of(list(theirs))}], "
             "so nothing would be compared. Save the same tensors under the same keys."
         )
     for key in {**ours, **theirs}:

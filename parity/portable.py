@@ -40,7 +40,7 @@ def is_trace(path: PathLike) -> bool:
 
 
 def compare_traces(paths: Sequence[str], settings: Settings) -> Report:
-    """Judge each trace against the oracle, and against the first. `settings` gives the device and tolerances."""
+    """Judge each trace against the oracle, and against the first. `settings` has the tolerances."""
     with contextlib.ExitStack() as stack:
         traces = [stack.enter_context(contextlib.closing(Trace(path))) for path in paths]
         for trace in traces[1:]:
@@ -75,14 +75,14 @@ def _require_alike(first: Trace, other: Trace) -> None:
             "fixtures": header.fixture_hash,
             "dtypes": header.dtype,
             "dropout rates": header.dropout or 0,
-            "dropout seeds": header.dropout and header.seed or 0,
+            "dropout seeds": header.seed if header.dropout else 0,
         }
 
     for (what, ours), theirs in zip(facts(first).items(), facts(other).values(), strict=True):
         if ours != theirs:
             raise InputError(
-                f"{first.path} and {other.path} come from different {what} ({ours!s:.12} and {theirs!s:.12}). "
-                "Record both with one --fixture file and the same options."
+                f"{first.path} and {other.path} come from different {what} "
+                f"({ours!s:.12} and {theirs!s:.12}). Record both with one --fixture and the same options."
             )
 
 

@@ -15,18 +15,16 @@ _READERS = ("query", "key", "value", "ffn_in")
 
 
 def probe_fixture(fixture: Fixture, dtype: str) -> Fixture:
-    """The same network with a far smaller residual stream, on the first few sequences.
+    """The network with a far smaller residual stream, on the first few sequences.
 
-    What writes to the stream is scaled down and what reads it is scaled up, by a power of two. That leaves
-    the mathematics alone but for each norm's eps, which at a variance near 1 is lost in rounding.
+    At a variance near 1 a norm's eps is lost in rounding. So the input and everything that writes to the
+    stream are scaled down. What reads it is not scaled up to match, or it would magnify whatever a port
+    leaves in its padded rows until no mask could hide that.
     """
     scale = np.float32(_PROBE_SCALES[dtype])
 
     def rescaled(name: str, array: np.ndarray) -> np.ndarray:
-        module, kind = split_name(name)[1].split(".")
-        if module not in _READERS:
-            return array * scale
-        return array / scale if kind == "weight" else array
+        return array if split_name(name)[1].startswith(_READERS) else array * scale
 
     count = int(np.flatnonzero(fixture.lengths)[0]) + _PROBE_SEQUENCES
     return replace(

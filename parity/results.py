@@ -27,7 +27,7 @@ class TargetResult:
     """
     Attributes:
         reason: Why it was skipped, or how it went wrong; `output` is then the end of what it printed.
-        divergence: The first tensor that failed, and `picture` its error over allowance, by token and feature.
+        divergence: The first tensor that failed, and `picture` a map of its error over allowance.
         required: A skip counts as an error.
     """
 

@@ -50,6 +50,6 @@ def require_disk(fixture: Fixture, dtype: str, targets: int, folder: Path) -> No
     needed = targets * numpy_dtype(dtype).itemsize * (config.num_hidden_layers * rows + weights)
     if needed > (free := shutil.disk_usage(folder).free):
         raise InputError(
-            f"The traces need {needed / 2**30:,.1f} GiB, and {folder.parent} has {free / 2**30:,.1f} GiB free. "
+            f"The traces need {needed / 2**30:,.1f} GiB, and {folder.parent} has {free / 2**30:,.1f} free. "
             f"Set TMPDIR to a larger disk. {_SMALLER}"
         )

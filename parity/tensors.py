@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from bert_parity.fixtures.parameters import split_name
+from bert_parity.fixtures.parameters import LAYER_PARAMETERS, split_name
 
 FORWARD, BACKWARD = "forward", "backward"
 
@@ -111,7 +111,7 @@ class Key(NamedTuple):
         if self.direction == BACKWARD:
             return 2, -self.layer, position
         if self.is_parameter:
-            return 0, self.layer, -_POSITIONS[BACKWARD].get(self.name, 0)
+            return 0, self.layer, LAYER_PARAMETERS.index(self.name) if self.name in LAYER_PARAMETERS else 0
         return 1, self.layer, position
 
     def __str__(self) -> str:

@@ -182,6 +182,12 @@ def _index(file: h5py.File) -> dict[str, set[Key]]:
 def _parse_header(text: str, path: str | os.PathLike[str]) -> Header:
     try:
         values: dict[str, Any] = json.loads(text)
-        return Header(**{item.name: values[item.name] for item in fields(Header) if item.name in values})
+        header = Header(**{item.name: values[item.name] for item in fields(Header) if item.name in values})
+        for name, usual in vars(Header("", "", "")).items():
+            if not isinstance(
+                getattr(header, name), (int, float, type(None)) if usual is None else type(usual)
+            ):
+                raise TypeError(f"{name} is {getattr(header, name)!r}")
+        return header
     except (ValueError, TypeError) as error:
         raise InputError(f"{path}: its header is damaged ({first_line(error)}). Record it again.") from error

@@ -6,10 +6,11 @@ from dataclasses import asdict
 from bert_parity.fixtures.atomic import write_text
 from bert_parity.fixtures.errors import InputError
 from bert_parity.parity.commands import options
-from bert_parity.parity.diagnosis.blind import affordable, trials
+from bert_parity.parity.diagnosis.blind import Experiment, affordable
 from bert_parity.parity.reports.data import as_json
 from bert_parity.parity.reports.wording import ratio_text
 
+_ROW = "{:<20}{:<8}{:>15}  {:<14}{:.50}"
 _WORDS = {True: "caught", False: "MISSED"}
 
 
@@ -31,21 +32,28 @@ def run(arguments: argparse.Namespace) -> int:
     tolerance = "the given tolerance" if settings.overrides_allowance else "measured allowances"
     part = "" if fixture is whole else f", on {len(fixture.mask)} of its {len(whole.mask)} sequences"
     print(f"{fixture.source}{part}: each fault in layer {layer}, {settings.dtype}, {tolerance}\n")
-    print(f"{'fault':<20}{'check':<8}{'error/allowance':>15}  {'output alone':<14}planted", flush=True)
-    results = []
-    for trial in trials(fixture, settings, layer):
+    experiment, results = Experiment(fixture, settings), []
+    print(_ROW.format("fault", "fixture", "error/allowance", "output alone", "planted"), flush=True)
+    for trial in experiment.trials(layer):
         results.append(trial)
         print(
-            f"{trial.cause:<20}{_WORDS[trial.caught]:<8}{ratio_text(trial.ratio):>15}  {_WORDS[trial.by_output]:<14}{trial.detail:.60}"
+            _ROW.format(
+                trial.cause,
+                _WORDS[trial.caught],
+                ratio_text(trial.ratio),
+                _WORDS[trial.by_output],
+                trial.detail,
+            )
         )
     missed = [trial.cause for trial in results if not trial.caught]
+    print()
+    if experiment.false_alarms:
+        print("This tolerance fails a correct model too, in tensors that are therefore left out")
     if unseen := [trial.cause for trial in results if not trial.by_output]:
-        print(f"\nComparing the output alone would miss {', '.join(unseen)}")
-    print(
-        f"\nBLIND: {', '.join(missed)} would slip through"
-        if missed
-        else "\nEvery known fault would be caught"
-    )
+        print(f"Comparing the output alone would miss {', '.join(unseen)}")
+    if probed := [trial.cause for trial in results if trial.by_probe and not trial.caught]:
+        print(f"Only the low-variance probe, which changes the weights, would show {', '.join(probed)}")
+    print(f"BLIND: {', '.join(missed)} would slip through" if missed else "Every known fault would be caught")
     if arguments.json:
         data = {"passed": not missed, "missed": missed, "faults": [asdict(trial) for trial in results]}
         write_text(arguments.json, as_json(data))

@@ -143,7 +143,8 @@ def output_from(arguments: argparse.Namespace) -> str:
 
 def settings_from(arguments: argparse.Namespace) -> Settings:
     given = {item.name: getattr(arguments, item.name) for item in fields(Settings) if item.name in arguments}
-    return Settings(**given | {"mapping": read_mapping(given.get("mapping"))})
+    given["mapping"] = read_mapping(given.get("mapping"))
+    return Settings(**given)
 
 
 def fixture_from(arguments: argparse.Namespace, settings: Settings) -> Fixture:
@@ -169,7 +170,8 @@ def pool_from(arguments: argparse.Namespace, plan: Plan, reuse: bool = False) ->
 
 def progress_printer() -> Progress:
     """Lines on standard error. A step that repeats is shown every few seconds."""
-    start, shown = time.monotonic(), {}
+    start = time.monotonic()
+    shown: dict[str, float] = {}
 
     def show(message: str) -> None:
         now, step = time.monotonic(), message.partition(",")[0]

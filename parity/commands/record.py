@@ -31,7 +31,5 @@ def run(arguments: argparse.Namespace) -> int:
         if isinstance(outcome, Mishap):
             raise InputError(f"{name} could not run: {outcome.reason}\n{outcome.output}".strip())
         export_trace(outcome, fixture, path)
-    print(
-        f"Wrote {path}: {name} in {settings.dtype} on {outcome.header.backend}, fixture {fixture.content_hash[:12]}"
-    )
+    print(f"Wrote {path}: {name} in {settings.dtype} on {outcome.header.backend}, {fixture.source}")
     return 0

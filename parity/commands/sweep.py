@@ -60,9 +60,8 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _lines(report: Report) -> list[str]:
     worst = ratio_text(max(result.worst_ratio for result in report.targets))
-    lines = [
-        f"seed {report.settings.seed}: {'passed' if report.passed else 'FAILED'}, worst error {worst} of the allowance"
-    ]
+    status = "passed" if report.passed else "FAILED"
+    lines = [f"seed {report.settings.seed}: {status}, worst error {worst} of the allowance"]
     for pair in report.pairs:
         differing = (
             f"{pair.differing:,} of {pair.elements:,} elements differ, by {pair.summed_difference:.3g} in all"

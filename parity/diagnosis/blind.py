@@ -1,13 +1,14 @@
 """Planting each known fault in an honest computation, to see which a check would let through."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from bert_parity.fixtures.fixture import Fixture
 from bert_parity.parity.arrays import cast
-from bert_parity.parity.diagnosis.faults import KNOWN, Scene
+from bert_parity.parity.diagnosis.edits import Scene
+from bert_parity.parity.diagnosis.faults import KNOWN
 from bert_parity.parity.diagnosis.replay import Placed, Stack, few_sequences
 from bert_parity.parity.oracle.model import Oracle
 from bert_parity.parity.probes import probe_fixture
@@ -15,20 +16,28 @@ from bert_parity.parity.settings import Settings
 from bert_parity.parity.sizes import oracle_module
 from bert_parity.parity.tensors import CHAIN, FORWARD, PROBE, Key
 from bert_parity.parity.trace import Header, MemoryTrace
-from bert_parity.parity.verdict.judge import Judge, Judgement
+from bert_parity.parity.verdict.comparison import Comparison
+from bert_parity.parity.verdict.judge import Judge
 from bert_parity.parity.verdict.yardsticks import OracleYardstick
 
 _MOST_ROWS = 1024
 _MEMORY = 2**30  # For the traces that are judged together.
+_PROBED_FOR = "layernorm-eps"
 
 
 @dataclass(frozen=True)
 class Trial:
-    """`ratio` is the largest error over allowance. `by_output`: the encoder's output alone would show it."""
+    """
+    Attributes:
+        caught: By the fixture itself; for eps, by the probe that is there for it.
+        by_probe, by_output: The probe shows it; the encoder's output alone would.
+        ratio: The largest error over allowance.
+    """
 
     cause: str
     detail: str
     caught: bool
+    by_probe: bool
     by_output: bool
     ratio: float
 
@@ -42,36 +51,61 @@ def affordable(fixture: Fixture) -> Fixture:
     return replace(fixture.without_embeddings(), **arrays)
 
 
-def trials(fixture: Fixture, settings: Settings, layer: int) -> Iterator[Trial]:
-    oracle_module(fixture, "cpu")
-    oracle, scene = Oracle(fixture, settings.dtype), Scene(fixture.config)
-    probe = replace(oracle, fixture=probe_fixture(fixture, settings.dtype))
-    # A fault that the config rules out, such as the other GELU in a ReLU model, has nothing to plant.
-    waiting = [
-        Placed(cause, fault, (layer,)) for cause, known in KNOWN.items() if (fault := known.planted(scene))
-    ]
-    while waiting:
-        batch: dict[str, Placed] = {}
-        traces: dict[str, MemoryTrace] = {}
-        size = 0
-        while waiting and size < _MEMORY:
-            placed = waiting.pop(0)
-            backward = (
-                not settings.forward_only and placed.cause != "norm-order"
-            )  # The oracle has none for it.
-            cases = {CHAIN: _planted(oracle, placed, backward), PROBE: _planted(probe, placed, False)}
-            batch[placed.cause] = placed
-            traces[placed.cause] = MemoryTrace(Header(placed.cause, "", settings.dtype), cases)
-            size += sum(array.nbytes for tensors in cases.values() for array in tensors.values())
-        with np.errstate(all="ignore"):
-            judgements = Judge(fixture, settings, OracleYardstick(oracle, settings.forward_only)).judge(
-                traces.copy
+class Experiment:
+    """`false_alarms` fail with no fault planted, under a tolerance that is too tight. They prove nothing."""
+
+    def __init__(self, fixture: Fixture, settings: Settings) -> None:
+        oracle_module(fixture, "cpu")
+        self._settings, self._oracle = settings, Oracle(fixture, settings.dtype)
+        self._probe = replace(self._oracle, fixture=probe_fixture(fixture, settings.dtype))
+        (control,) = self._judged([self._trace([])])
+        self.false_alarms = {(item.case, item.key) for item in control if not item.passed}
+
+    def trials(self, layer: int) -> Iterator[Trial]:
+        scene = Scene(self._oracle.fixture.config)
+        # A fault that the config rules out, such as the other GELU in a ReLU model, has nothing to plant.
+        waiting = [
+            Placed(cause, fault, (layer,))
+            for cause, known in KNOWN.items()
+            if (fault := known.planted(scene))
+        ]
+        while waiting:
+            first = self._trace(waiting[:1])
+            size = sum(array.nbytes for tensors in first.cases.values() for array in tensors.values())
+            count = max(1, _MEMORY // size)
+            batch, waiting = waiting[:count], waiting[count:]
+            yield from map(
+                self._trial, batch, self._judged([first, *(self._trace([item]) for item in batch[1:])])
             )
-        for cause, placed in batch.items():
-            yield _trial(placed, judgements[cause], oracle.depth)
+
+    def _trace(self, faults: Sequence[Placed]) -> MemoryTrace:
+        # The oracle has no backward pass for pre-norm.
+        backward = not self._settings.forward_only and all(item.cause != "norm-order" for item in faults)
+        cases = {CHAIN: _planted(self._oracle, faults, backward), PROBE: _planted(self._probe, faults, False)}
+        return MemoryTrace(Header("", "", self._settings.dtype), cases)
+
+    def _judged(self, traces: Sequence[MemoryTrace]) -> list[list[Comparison]]:
+        named = {str(number): trace for number, trace in enumerate(traces)}
+        yardstick = OracleYardstick(self._oracle, self._settings.forward_only)
+        with np.errstate(all="ignore"):
+            judgements = Judge(self._oracle.fixture, self._settings, yardstick).judge(lambda: named)
+        return [judgements[name].comparisons for name in named]
+
+    def _trial(self, placed: Placed, comparisons: Sequence[Comparison]) -> Trial:
+        telling = [item for item in comparisons if (item.case, item.key) not in self.false_alarms]
+        failed = {(item.case, item.key) for item in telling if not item.passed}
+        counted = [item for item in telling if item.case != PROBE or placed.cause == _PROBED_FOR]
+        return Trial(
+            placed.cause,
+            placed.fault.detail,
+            caught=not all(item.passed for item in counted),
+            by_probe=any(case == PROBE for case, _ in failed),
+            by_output=(CHAIN, Key(self._oracle.depth - 1, FORWARD, "output")) in failed,
+            ratio=max((item.ratio for item in counted), default=0.0),
+        )
 
 
-def _planted(oracle: Oracle, placed: Placed, backward: bool) -> dict[Key, np.ndarray]:
+def _planted(oracle: Oracle, faults: Sequence[Placed], backward: bool) -> dict[Key, np.ndarray]:
     fixture = oracle.fixture
     sequences = np.flatnonzero(fixture.lengths).tolist()
     x, dy = (
@@ -80,11 +114,4 @@ def _planted(oracle: Oracle, placed: Placed, backward: bool) -> dict[Key, np.nda
     )
     stack = Stack.over(oracle, range(oracle.depth), sequences, x, dy if backward else None)
     with np.errstate(all="ignore"):
-        return {key: cast(array, oracle.dtype) for key, array in stack.run([placed], {}, honest=True).items()}
-
-
-def _trial(placed: Placed, judgement: Judgement, depth: int) -> Trial:
-    failures = judgement.failures
-    by_output = any((item.case, item.key) == (CHAIN, Key(depth - 1, FORWARD, "output")) for item in failures)
-    ratio = max(item.ratio for item in judgement.comparisons)
-    return Trial(placed.cause, placed.fault.detail, bool(failures), by_output, ratio)
+        return {key: cast(array, oracle.dtype) for key, array in stack.run(faults, {}, honest=True).items()}

@@ -6,8 +6,8 @@ import numpy as np
 
 from bert_parity.fixtures.parameters import split_name
 from bert_parity.parity.arrays import round_to, upload
-from bert_parity.parity.diagnosis.edits import Fault
-from bert_parity.parity.diagnosis.faults import KNOWN, Scene
+from bert_parity.parity.diagnosis.edits import Fault, Scene
+from bert_parity.parity.diagnosis.faults import KNOWN
 from bert_parity.parity.oracle.model import Oracle
 from bert_parity.parity.probes import with_embeddings
 from bert_parity.parity.results import Finding
@@ -20,7 +20,7 @@ _RELATED = 0.5  # A correlation that unrelated parameters of 64 or more elements
 
 
 def explain_weights(oracle: Oracle, trace: Tensors, wrong: Sequence[Key]) -> list[Finding]:
-    findings = []
+    findings: list[Finding] = []
     for layer in sorted({key.layer for key in wrong}):
         keys = sorted(
             (key for key in wrong if key.layer == layer),
@@ -52,8 +52,8 @@ def _explain_layer(
             cause, detail, changes = max(explaining, key=lambda entry: len(entry[2].keys() & held.keys()))
             yield Finding(Key(layer, FORWARD, name), cause, detail, KNOWN[cause].remedy)
             held = {each: array for each, array in held.items() if each not in changes}
-        elif detail := _origin(oracle, name, held.pop(name), expected[name]):
-            yield Finding(Key(layer, FORWARD, name), None, detail)
+        elif origin := _origin(oracle, name, held.pop(name), expected[name]):
+            yield Finding(Key(layer, FORWARD, name), None, origin)
         else:
             fresh.append(name)
     if fresh:
@@ -112,4 +112,7 @@ def _related(first: np.ndarray, second: np.ndarray) -> bool:
     samples = [
         array.reshape(-1)[:: max(1, array.size // _SAMPLE)].astype(np.float64) for array in (first, second)
     ]
-    return all(sample.std() > 0 for sample in samples) and abs(np.corrcoef(*samples)[0, 1]) > _RELATED
+    return (
+        all(sample.std() > 0 for sample in samples)
+        and abs(np.corrcoef(samples[0], samples[1])[0, 1]) > _RELATED
+    )

@@ -1,19 +1,44 @@
 """Ways to build a fault into one of the oracle's layers."""
 
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 
 import numpy as np
 
+from bert_parity.fixtures.config import BertConfig
 from bert_parity.parity.arrays import Array
 from bert_parity.parity.oracle.arithmetic import Exact
-from bert_parity.parity.oracle.layer import Layer, Saved
+from bert_parity.parity.oracle.layer import PROJECTIONS, Layer, Saved
 from bert_parity.parity.tensors import FORWARD
 
 Edit = Callable[[Layer], Layer]
 Rewrite = Callable[[Mapping[str, Array]], dict[str, Array]]  # The weights that change, from all of them.
 
+# The tensor that each module writes.
+RESULT_OF = {
+    **{name: f"attention.{name}" for name in PROJECTIONS},
+    "attention_output": "attention.projection",
+    "attention_norm": "attention.norm",
+    "ffn_in": "ffn.preactivation",
+    "ffn_out": "ffn.projection",
+    "ffn_norm": "ffn.norm",
+}
+DENSE = tuple(module for module in RESULT_OF if not module.endswith("norm"))
+
 HIDDEN = -1e30  # Added to a score, it hides the key; unlike -inf it leaves a row of hidden keys finite.
+
+
+@dataclass(frozen=True)
+class Scene:
+    """What a fault may depend on. `initial` is what a layer's parameters held before loading, where known."""
+
+    config: BertConfig
+    initial: Mapping[str, Array] = field(default_factory=dict)
+    unused: frozenset[str] = frozenset()  # The parameters that got no gradient.
+
+    @property
+    def head_size(self) -> int:
+        return self.config.hidden_size // self.config.num_attention_heads
 
 
 @dataclass(frozen=True)
@@ -77,7 +102,8 @@ def with_key_bias(real: float, padding: float) -> Edit:
 def pre_norm(blocks: Collection[str]) -> Edit:
     def edit(layer: Layer) -> Layer:
         parts = {item.name: getattr(layer, item.name) for item in fields(layer)}
-        return PreNormLayer(**parts | {"early": frozenset({*blocks, *parts.get("early", ())})})
+        parts["early"] = frozenset({*blocks, *parts.get("early", ())})
+        return PreNormLayer(**parts)
 
     return edit
 

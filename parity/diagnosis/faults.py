@@ -1,60 +1,36 @@
 """The known faults. To add one, give it a row in `KNOWN`; docs/faults.md lists them for users."""
 
-import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from bert_parity.fixtures import draws
-from bert_parity.fixtures.config import BertConfig
 from bert_parity.parity.arrays import Array, keep_mantissa
+from bert_parity.parity.diagnosis import weight_faults
 from bert_parity.parity.diagnosis.edits import (
+    DENSE,
     HIDDEN,
     Family,
     Fault,
+    Scene,
     changed,
-    in_weights,
     narrowed,
     pre_norm,
     with_key_bias,
 )
-from bert_parity.parity.oracle.layer import PROJECTIONS, Layer
+from bert_parity.parity.oracle.layer import Layer
 from bert_parity.parity.tensors import BACKWARD, BACKWARD_ORDER, FORWARD
-
-# The tensor that each module writes.
-RESULT_OF = {
-    **{name: f"attention.{name}" for name in PROJECTIONS},
-    "attention_output": "attention.projection",
-    "attention_norm": "attention.norm",
-    "ffn_in": "ffn.preactivation",
-    "ffn_out": "ffn.projection",
-    "ffn_norm": "ffn.norm",
-}
-DENSE = tuple(module for module in RESULT_OF if not module.endswith("norm"))
 
 _BLOCKS = (("attention",), ("ffn",), ("attention", "ffn"))
 _ACTIVATION_NAMES = {
-    "gelu_erf": "GELU's erf form",
-    "gelu_tanh": "GELU's tanh form",
+    "gelu_erf": "erf GELU",
+    "gelu_tanh": "tanh GELU",
     "relu": "ReLU",
     "identity": "missing",
     "swish": "swish",
 }
-
-
-@dataclass(frozen=True)
-class Scene:
-    """What a fault may depend on. `initial` is what a layer's parameters held before loading, where known."""
-
-    config: BertConfig
-    initial: Mapping[str, Array] = field(default_factory=dict)
-    unused: frozenset[str] = frozenset()  # The parameters that got no gradient.
-
-    @property
-    def head_size(self) -> int:
-        return self.config.hidden_size // self.config.num_attention_heads
 
 
 Suspects = Callable[[Scene], Iterable[Fault | Family]]
@@ -62,7 +38,7 @@ Suspects = Callable[[Scene], Iterable[Fault | Family]]
 
 @dataclass(frozen=True)
 class Known:
-    """`suspects` are replayed in a diagnosis, simplest first. `blind-spots` plants `example`, or else the first."""
+    """A diagnosis replays `suspects`, simplest first. `blind-spots` plants `example`, or else the first."""
 
     remedy: str
     suspects: Suspects
@@ -115,74 +91,6 @@ def _norm_order(_: Scene) -> Iterator[Fault]:
         )
 
 
-def _transposed(scene: Scene) -> Iterator[Fault]:
-    square = DENSE if scene.config.hidden_size == scene.config.intermediate_size else DENSE[:4]
-    for modules in (*zip(DENSE), PROJECTIONS, square):
-        names = [f"{module}.weight" for module in modules]
-
-        def transposed(weights: Mapping[str, Array], names: Sequence[str] = names) -> dict[str, Array]:
-            return {name: weights[name].T.reshape(weights[name].shape) for name in names}
-
-        def reshaped(weights: Mapping[str, Array], name: str = names[0]) -> dict[str, Array]:
-            return {name: weights[name].reshape(weights[name].shape[::-1]).T}
-
-        site = RESULT_OF[modules[0]]
-        if modules[0] in square:
-            yield in_weights(
-                f"{_listed(names)} {'is' if len(names) == 1 else 'are'} transposed", site, transposed
-            )
-        else:
-            for rewrite in (transposed, reshaped):
-                yield in_weights(f"{names[0]} was reshaped where it had to be transposed", site, rewrite)
-
-
-def _qkv_layout(scene: Scene) -> Iterator[Fault]:
-    heads, rows = scene.config.num_attention_heads, np.arange(3 * scene.config.hidden_size)
-    orders = {
-        "Q, K and V are read as [heads, 3, d] from weights laid out as [3, heads, d]": rows.reshape(
-            heads, 3, -1
-        ),
-        "Q, K and V are read as [3, heads, d] from weights laid out as [heads, 3, d]": rows.reshape(
-            3, heads, -1
-        ),
-    }
-    orders = {detail: order.swapaxes(0, 1).reshape(3, -1) for detail, order in orders.items()}
-    for order in list(itertools.permutations(range(3)))[1:]:
-        moved = [PROJECTIONS[index] for position, index in enumerate(order) if position != index]
-        detail = f"{_listed(sorted(moved, key=PROJECTIONS.index))} are swapped"
-        orders[detail if len(moved) == 2 else f"Q, K and V are in the order {_listed(moved)}"] = rows.reshape(
-            3, -1
-        )[list(order)]
-    for kinds, (detail, picked) in itertools.product(
-        (("weight", "bias"), ("weight",), ("bias",)), orders.items()
-    ):
-
-        def rewrite(
-            weights: Mapping[str, Array], kinds: Sequence[str] = kinds, picked: Array = picked
-        ) -> dict[str, Array]:
-            fused = {
-                kind: np.concatenate([weights[f"{name}.{kind}"] for name in PROJECTIONS]) for kind in kinds
-            }
-            return {
-                f"{name}.{kind}": fused[kind][part]
-                for kind in kinds
-                for name, part in zip(PROJECTIONS, picked, strict=True)
-            }
-
-        first = next(
-            (
-                name
-                for name, part, own in zip(PROJECTIONS, picked, rows.reshape(3, -1), strict=True)
-                if (part != own).any()
-            ),
-            None,
-        )
-        if first:
-            yield in_weights(
-                detail if len(kinds) == 2 else f"{detail}, in the {kinds[0]} only", RESULT_OF[first], rewrite
-            )
-
-
 def _attention_scale(scene: Scene) -> Iterator[Family]:
     size, hidden = scene.head_size, scene.config.hidden_size
     names = {
@@ -218,63 +126,6 @@ def _residual_missing(_: Scene) -> Iterator[Fault]:
         yield Fault(
             f"The skip connection around the {' and '.join(blocks)} branch is missing", skips[0], edit
         )
-
-
-def _bias_missing(_: Scene) -> Iterator[Fault]:
-    singly = sorted(RESULT_OF, key=lambda module: module != "ffn_in")
-    groups = (PROJECTIONS, DENSE[:4], DENSE[4:], DENSE, ("attention_norm", "ffn_norm"), tuple(RESULT_OF))
-    for modules in (*zip(singly), *groups):
-        names = [f"{module}.bias" for module in modules]
-
-        def zeroed(weights: Mapping[str, Array], names: Sequence[str] = names) -> dict[str, Array]:
-            return {name: np.zeros_like(weights[name]) for name in names}
-
-        yield in_weights(
-            f"{_listed(names)} {'is' if len(names) == 1 else 'are'} left out", RESULT_OF[modules[0]], zeroed
-        )
-    mix_ups = {
-        "weight is used as its bias": {"bias": "weight"},
-        "weight and bias are swapped": {"bias": "weight", "weight": "bias"},
-    }
-    for blocks, (words, sources) in itertools.product(_BLOCKS, mix_ups.items()):
-        norms = [f"{block}_norm" for block in blocks]
-
-        def mixed(
-            weights: Mapping[str, Array], norms: Sequence[str] = norms, sources: Mapping[str, str] = sources
-        ) -> dict[str, Array]:
-            return {
-                f"{norm}.{kind}": weights[f"{norm}.{source}"]
-                for norm in norms
-                for kind, source in sources.items()
-            }
-
-        owner = norms[0] if len(norms) == 1 else "Each norm"
-        yield in_weights(f"{owner}'s {words}", RESULT_OF[norms[0]], mixed)
-
-
-def _not_loaded(scene: Scene) -> Iterator[Fault]:
-    """Only with a dense weight: a norm or a bias at its initial value cannot be told from a missing one."""
-    modules = [*zip(DENSE), PROJECTIONS, DENSE[:4], DENSE[4:], DENSE, tuple(RESULT_OF)]
-    groups = [
-        [f"{module}.{kind}" for module in group for kind in kinds]
-        for group in modules
-        for kinds in (["weight"], ["weight", "bias"])
-    ]
-    for names in (sorted(scene.unused), *groups):
-        dense = [module for module in DENSE if f"{module}.weight" in names]
-        if dense and scene.initial.keys() >= set(names):
-
-            def stale(weights: Mapping[str, Array], names: Sequence[str] = names) -> dict[str, Array]:
-                return {name: scene.initial[name].astype(weights[name].dtype) for name in names}
-
-            detail = f"The model computes with the initial values of {_listed(dense)}, not the loaded ones"
-            yield replace(in_weights(detail, RESULT_OF[dense[0]], stale), rewrite=None)
-
-
-def _fresh_weights(scene: Scene) -> Fault:
-    size = scene.config.hidden_size
-    initial = {"attention_output.weight": draws.normal(0, "initial", (size, size), 0.02)}
-    return next(_not_loaded(replace(scene, initial=initial)))
 
 
 def _gradient_scale(_: Scene) -> Iterator[Family]:
@@ -321,7 +172,7 @@ KNOWN = {
         "Pass config.layer_norm_eps to every LayerNorm; the frameworks' default is 1e-5", _eps
     ),
     "gelu-variant": Known(
-        "Use the config's form: 'gelu' is erf for Hugging Face and tanh for MLPerf; see gelu's `approximate`",
+        'Set gelu\'s approximate argument to match: "gelu" is erf in Hugging Face, tanh in MLPerf',
         _activations(other_gelu=True),
     ),
     "activation": Known(
@@ -332,10 +183,10 @@ KNOWN = {
         "Turn off TF32 and autocast, and remove casts to half precision", _not_replayed, _tf32
     ),
     "weight-transposed": Known(
-        "PyTorch stores a Linear's weight as [out, in] and Paddle as [in, out]", _transposed
+        "PyTorch stores a Linear's weight as [out, in] and Paddle as [in, out]", weight_faults.transposed
     ),
     "qkv-layout": Known(
-        "Split the projection in the order of its rows: all of Q, then K, then V", _qkv_layout
+        "Split the projection in the order of its rows: all of Q, then K, then V", weight_faults.qkv_layout
     ),
     "attention-scale": Known("Divide the scores once by the square root of the head size", _attention_scale),
     "mask-inverted": Known(
@@ -351,12 +202,12 @@ KNOWN = {
     ),
     "residual-missing": Known("Add the branch's input to its output before the norm", _residual_missing),
     "bias-missing": Known(
-        "Give every Linear and LayerNorm its bias, and load it; beta is the bias", _bias_missing
+        "Give every Linear and LayerNorm its bias, and load it; beta is the bias", weight_faults.bias_missing
     ),
     "weights-not-loaded": Known(
-        "Load after initialising, check for missing keys, and compute with the parameters, not with copies",
-        _not_loaded,
-        _fresh_weights,
+        "Load after initialising, check for missing keys, and compute with the parameters, not copies",
+        weight_faults.not_loaded,
+        weight_faults.fresh_weights,
     ),
     "dropout-active": Known(
         "Pass training=self.training to dropout, and call eval() on every module", _not_replayed, _dropout
@@ -365,7 +216,7 @@ KNOWN = {
         "Check the factor in the custom backward, such as dropout's 1 / (1 - p)", _gradient_scale
     ),
     "non-finite": Known(
-        "Look for a mask value or a sum beyond the dtype's range, 0 * inf, or a zero variance with a tiny eps",
+        "Look for a mask value or a sum beyond the dtype's range, 0 * inf, or a division by zero",
         _not_replayed,
         _nan,
     ),
@@ -375,7 +226,3 @@ KNOWN = {
 def number(value: float) -> str:
     """1e-5 rather than 1e-05."""
     return f"{value:.3g}".replace("e-0", "e-")
-
-
-def _listed(names: Sequence[str]) -> str:
-    return names[0] if len(names) == 1 else f"{', '.join(names[:-1])} and {names[-1]}"

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from bert_parity.parity.diagnosis import signatures
-from bert_parity.parity.diagnosis.edits import Family, Fault
-from bert_parity.parity.diagnosis.faults import KNOWN, Scene
+from bert_parity.parity.diagnosis.edits import Family, Fault, Scene
+from bert_parity.parity.diagnosis.faults import KNOWN
 from bert_parity.parity.diagnosis.fitting import fit, roundings
 from bert_parity.parity.diagnosis.replay import Evidence, Placed, failing_in
 from bert_parity.parity.results import Finding
@@ -200,6 +200,8 @@ class Inquiry:
         # Another order of the norms changes what the tensors of its layer are, and what it hands on.
         if site == key or (placed.cause == "norm-order" and key.layer - site.layer <= 1):
             return True
+        if site.layer > key.layer + 1:  # Going backward, the layer between would have shown it.
+            return False
         shields = (
             seen for seen in self._evidence[0].seen if seen.direction == key.direction and _shields(seen)
         )

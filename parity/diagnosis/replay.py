@@ -212,13 +212,13 @@ def failing_in(
 
 
 def few_sequences(mask: np.ndarray, rows: int, including: int | None = None) -> list[int]:
-    """Enough of a batch to show a fault: the given sequence, one with about half padding, and what else fits."""
+    """Enough of a batch to show a fault: the given sequence, one that is half padding, and what fits."""
     lengths = mask.sum(axis=1)
     padded = sorted(
         np.flatnonzero((lengths > 0) & (lengths < mask.shape[1])),
         key=lambda index: abs(2 * lengths[index] - mask.shape[1]),
     )
-    wanted = [*([] if including is None else [including]), *padded[:1], *np.flatnonzero(lengths)]
+    wanted: list[Array] = [*([] if including is None else [including]), *padded[:1], *np.flatnonzero(lengths)]
     return sorted(list(dict.fromkeys(map(int, wanted)))[: max(2, rows // mask.shape[1])])
 
 

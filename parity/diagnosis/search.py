@@ -8,7 +8,8 @@ import numpy as np
 
 from bert_parity.parity.arrays import upload
 from bert_parity.parity.diagnosis.conversion import explain_weights
-from bert_parity.parity.diagnosis.faults import KNOWN, Scene
+from bert_parity.parity.diagnosis.edits import Scene
+from bert_parity.parity.diagnosis.faults import KNOWN
 from bert_parity.parity.diagnosis.inquiry import UNEXPLAINED, Inquiry, Shared, non_finite
 from bert_parity.parity.diagnosis.replay import Evidence, failing_in, few_sequences
 from bert_parity.parity.oracle.model import Oracle

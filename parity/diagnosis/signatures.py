@@ -6,15 +6,14 @@ from functools import partial
 import numpy as np
 
 from bert_parity.parity.arrays import Array, keep_mantissa, round_to
-from bert_parity.parity.diagnosis.edits import Fault, changed, narrowed
-from bert_parity.parity.diagnosis.faults import DENSE, RESULT_OF
+from bert_parity.parity.diagnosis.edits import DENSE, RESULT_OF, Edit, Fault, changed, narrowed
 from bert_parity.parity.diagnosis.replay import Evidence, Placed
-from bert_parity.parity.tensors import BACKWARD, FORWARD, FORWARD_ORDER, Key
+from bert_parity.parity.tensors import FORWARD, FORWARD_ORDER, Key
 from bert_parity.parity.verdict.comparison import root_mean_square
 
-# Errors from rounding to nearest are as good as random, so an unrelated error correlates with them by about
-# 1 / sqrt(elements), while roundings in a row share only the early ones with a replay. Cutting digits off also
-# shrinks every value, which other faults do too, so there only a close match counts.
+# Errors from rounding to nearest are as good as random: an unrelated error correlates with them by about
+# 1 / sqrt(elements), while roundings in a row share only the early ones with a replay. Cutting digits off
+# also shrinks every value, which other faults do too, so there only a close match counts.
 _LOOSE_MATCH, _CLOSE_MATCH = 0.35, 0.95
 _FORMATS: dict[str, tuple[Callable[[Array], Array], float]] = {
     "10 bits of mantissa (TF32 or float16)": (partial(round_to, dtype="float16"), _LOOSE_MATCH),
@@ -34,35 +33,21 @@ _FEWEST_ELEMENTS = 1000
 def rounding_suspects(key: Key) -> Iterator[tuple[Fault, float]]:
     """Each with the correlation that it needs."""
     for words, (narrow, needed) in _FORMATS.items():
-        if key.direction == FORWARD:
-            for product, site in _FORWARD_PRODUCTS.items():
-                for parts in (_OPERANDS, ("left",), ("right",)):
-                    yield (
-                        Fault(
-                            f"The {product} product keeps only {words}",
-                            site,
-                            narrowed([product], parts, narrow),
-                        ),
-                        needed,
-                    )
-            yield (
-                Fault(
-                    f"The scores keep only {words}",
-                    "attention.context",
-                    narrowed(["scores"], ["result"], narrow),
-                ),
-                needed,
-            )
-            for site in FORWARD_ORDER[2:-2]:
-                yield Fault(f"{site} keeps only {words}", site, changed(FORWARD, [site], narrow)), needed
-        products = tuple(_FORWARD_PRODUCTS) if key.direction == FORWARD else _BACKWARD_PRODUCTS
-        for parts in (_OPERANDS, (*_OPERANDS, "result")):
-            yield (
-                Fault(
-                    f"Products keep only {words}", key.name, narrowed(products, parts, narrow), key.direction
-                ),
-                needed,
-            )
+        for what, site, edit in _places_to_round(key, narrow):
+            yield Fault(f"Only {words} are kept in {what}", site, edit, key.direction), needed
+
+
+def _places_to_round(key: Key, narrow: Callable[[Array], Array]) -> Iterator[tuple[str, str, Edit]]:
+    if key.direction == FORWARD:
+        for product, site in _FORWARD_PRODUCTS.items():
+            for parts in (_OPERANDS, *zip(_OPERANDS)):
+                yield f"the {product} product", site, narrowed([product], parts, narrow)
+        yield "the scores", "attention.context", narrowed(["scores"], ["result"], narrow)
+        for site in FORWARD_ORDER[2:-2]:
+            yield site, site, changed(FORWARD, [site], narrow)
+    products = tuple(_FORWARD_PRODUCTS) if key.direction == FORWARD else _BACKWARD_PRODUCTS
+    yield "the products", key.name, narrowed(products, _OPERANDS, narrow)
+    yield "the products and their results", key.name, narrowed(products, (*_OPERANDS, "result"), narrow)
 
 
 def matching_rounding(

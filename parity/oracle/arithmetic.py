@@ -12,6 +12,10 @@ from bert_parity.parity.arrays import Array, module_of, round_to, unit_roundoff
 # Adding n terms of random sign one after another, the worst order in real use, leaves a relative error
 # of about this many unit roundoffs times sqrt(n).
 SEQUENTIAL_SUM = 0.3
+# Fused attention runs float32 on tensor cores as three TF32 products. That drops the low halves' product,
+# about 4 roundoffs, and the sums are cut off rather than rounded, so their error grows with n itself.
+_ATTENTION_PRODUCTS = ("scores", "context", "dv", "dp", "dq", "dk")
+_SPLIT_PRODUCT, _TRUNCATED_SUM = 4.0, 0.1
 _NOISE_LENGTH = 65521  # A prime, so that the pattern lines up with no tensor's rows.
 
 
@@ -54,10 +58,14 @@ class Honest(Exact):
         return round_to(value, self._tested)
 
     def product(self, site: str, left: Array, right: Array) -> Array:
-        return self._accumulated(left @ right, left.shape[-1])
+        terms = left.shape[-1]
+        roundoffs = SEQUENTIAL_SUM * math.sqrt(terms)
+        if site in _ATTENTION_PRODUCTS:
+            roundoffs = _SPLIT_PRODUCT + _TRUNCATED_SUM * terms
+        return self._accumulated(left @ right, roundoffs)
 
     def total(self, rows: Array) -> Array:
-        return self._accumulated(rows.sum(axis=0), len(rows))
+        return self._accumulated(rows.sum(axis=0), SEQUENTIAL_SUM * math.sqrt(len(rows)))
 
     def step(self, value: Array) -> Array:
         # Rounding can put a value this close to zero on either side, and one run would rarely show that.
@@ -65,14 +73,14 @@ class Honest(Exact):
         doubtful = abs(value) < min(128 * unit_roundoff(self._tested), 2**-10) * abs(value).mean()
         return xp.where(doubtful, np.float32(0.5), super().step(value))
 
-    def _accumulated(self, sums: Array, terms: int) -> Array:
+    def _accumulated(self, sums: Array, roundoffs: float) -> Array:
         if self._tested != "float32":
             return self.rounded(sums)
         xp = module_of(sums)
         self._offset = (self._offset + 40499) % _NOISE_LENGTH
         pattern = _noise(xp)[self._offset : self._offset + min(sums.size, _NOISE_LENGTH)]
         noise = xp.tile(pattern, -(-sums.size // _NOISE_LENGTH))[: sums.size].reshape(sums.shape)
-        return sums + sums * noise * np.float32(SEQUENTIAL_SUM * unit_roundoff("float32") * math.sqrt(terms))
+        return sums + sums * noise * np.float32(roundoffs * unit_roundoff("float32"))
 
 
 @cache

@@ -29,7 +29,7 @@ def legend() -> str:
     entries = "".join(
         f'<i style="background:{colour}"></i>{label}' for colour, label in zip(_COLOURS, _LABELS, strict=True)
     )
-    return f'<p class="soft legend">Error over allowance:{entries}</p>'
+    return f'<p class="soft legend">Error over allowance:{entries}. Outlined: the first.</p>'
 
 
 def heat_map(result: TargetResult, subject: Subject) -> str:
@@ -133,8 +133,9 @@ def token_map(result: TargetResult, subject: Subject) -> str:
 def _sequence_marks(lengths: np.ndarray, rows: int) -> Iterator[str]:
     edges = _TOP + np.concatenate([[0], np.cumsum(lengths)]) / rows * (_BOTTOM - _TOP)
     for sequence, (top, bottom) in enumerate(itertools.pairwise(edges)):
-        if top < _BOTTOM - 0.01 and bottom - top > 9:
+        if top < _BOTTOM - 0.01 and bottom - top > 2:
             yield f'<path d="M{_LEFT - 8} {top:.1f}H{_RIGHT}" stroke="#1c2330" stroke-width="0.5"/>'
+        if top < _BOTTOM - 0.01 and bottom - top > 9:
             yield _text(_LEFT - 6, (top + bottom) / 2 + 4, sequence, "end")
 
 
@@ -144,7 +145,7 @@ def _cell(comparison: Comparison | None, result: TargetResult) -> str:
     first = comparison.key == (result.divergence and result.divergence.key)
     colour = _COLOURS[int(np.searchsorted(_BOUNDS, comparison.ratio))]
     title = escape(f"{comparison.key}: {ratio_text(comparison.ratio)}")
-    return f'<td class="{"first" if first else ""}" style="background:{colour}" title="{title}">{"1" if first else ""}</td>'
+    return f'<td class="{"first" if first else ""}" style="background:{colour}" title="{title}"></td>'
 
 
 def _text(x: float, y: float, text: object, anchor: str = "middle", colour: str = "") -> str:
@@ -153,7 +154,8 @@ def _text(x: float, y: float, text: object, anchor: str = "middle", colour: str 
 
 
 def _figure(title: str, parts: Sequence[str], caption: str) -> str:
-    svg = f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="{escape(title)}">{"".join(parts)}</svg>'
+    svg = f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="{escape(title)}">'
+    svg += f"{''.join(parts)}</svg>"
     return f"<figure><h3>{escape(title)}</h3>{svg}<figcaption>{caption}</figcaption></figure>"
 
 

@@ -1,4 +1,4 @@
-"""The report as one web page, with no script and nothing to fetch. All text from outside goes through `escape`."""
+"""The report as one web page, with no script and nothing to fetch. Text from outside is escaped."""
 
 from collections.abc import Iterable, Iterator
 from html import escape
@@ -33,14 +33,15 @@ def _findings(result: TargetResult, named: bool) -> Iterator[str]:
     owner = f"{escape(result.name)}: " if named else ""
     for place, finding in wording.grouped_findings(result.findings):
         remedy = f"<p>Remedy: {escape(finding.remedy)}.</p>" if finding.remedy else ""
-        yield (
-            f'<div class="finding"><p>{owner}<b>{escape(finding.cause or "unexplained")}</b> at {escape(place)}. '
-            f"{escape(finding.detail)}.</p>{remedy}</div>"
+        what = (
+            f"<b>{escape(finding.cause or 'unexplained')}</b> at {escape(place)}. {escape(finding.detail)}."
         )
+        yield f'<div class="finding"><p>{owner}{what}</p>{remedy}</div>'
 
 
 def _target(result: TargetResult, report: Report) -> Iterator[str]:
-    yield f'<h2>{escape(result.name)} <span class="{result.status}">{result.status}</span> <small>{escape(_machine(result))}</small></h2>'
+    status = f'<span class="{result.status}">{result.status}</span>'
+    yield f"<h2>{escape(result.name)} {status} <small>{escape(_machine(result))}</small></h2>"
     if result.reason:
         yield f"<pre>{escape(result.reason)}\n{escape(result.output)}</pre>"
     if result.divergence:

@@ -83,7 +83,8 @@ def _summaries(report: Report) -> Iterator[str]:
             yield from (f"    {line}" for line in result.output.splitlines())
             continue
         tf32 = " with TF32" if result.header and result.header.tf32 else ""
-        line = f"{result.name:<{width}}  {result.status} on {result.backend}{tf32}, {len(result.comparisons)} comparisons"
+        line = f"{result.name:<{width}}  {result.status} on {result.backend}{tf32}"
+        line += f", {len(result.comparisons)} comparisons"
         if pair := pairs.get(result.name):
             line += f"; with {pair.first}: {wording.pair_line(pair)}"
         yield line

@@ -65,11 +65,9 @@ def mismatch_lines(comparison: Comparison, subject: Subject) -> list[str]:
     where = ", ".join(f"{name} {value}" for name, value in position(comparison, subject).items())
     values = f"{difference.actual:.7g}, expected {difference.expected:.7g}"
     if difference.non_finite:
-        return [
-            f"{difference.non_finite} of {difference.size} elements are not finite; first at {where}: {values}"
-        ]
+        return [f"{count(difference.non_finite, 'element')} not finite, the first at {where}: {values}"]
     lines = [
-        f"Error {ratio_text(comparison.ratio)} times the allowance, {_RUNS.get(comparison.case, 'as stored')}",
+        f"Error {ratio_text(comparison.ratio)} times the allowance, {_RUNS[comparison.case]}",
         f"Worst at {where}: {values}",
     ]
     if difference.excess > allowance.atol:
@@ -92,7 +90,8 @@ def pair_line(pair: Pair) -> str:
         return f"bitwise equal in {count(len(pair.comparisons), 'tensor')}"
     if pair.passed:
         return f"agree, at {ratio_text(pair.worst_ratio)} of the allowance"
-    return f"differ, first at {min((item.key for item in pair.comparisons if not item.passed), key=lambda key: key.order)}"
+    first = min((item.key for item in pair.comparisons if not item.passed), key=lambda key: key.order)
+    return f"differ, first at {first}"
 
 
 def ratio_text(ratio: float) -> str:

@@ -26,6 +26,7 @@ class Framework(ABC):
     name: str
     module_type: type
     stock_prefix: str  # Of the Python modules that define the framework's own layers.
+    functional: ModuleType
 
     def __init__(self, device: str) -> None:
         """`device` is "cpu", or else the GPU is used if this build has one."""

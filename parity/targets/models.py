@@ -139,7 +139,11 @@ class DynamicModel:
         arrangements = Arrangements(fixture.mask)
         observer = Observer(framework, run, arrangements)
         hidden = framework.tensor(run.given(fixture.hidden_states), run.backward)
-        watching = recording(run.put_fused) if self.fused else observer.attached(self._modules, names)
+        watching = (
+            recording(run.put_fused)
+            if self.fused
+            else observer.attached(self._modules, self.parameters, names)
+        )
         with framework.gradients_enabled(not run.job.settings.forward_only), watching:
             # A clone, because a user's model may change its input in place.
             output = self.forward(run, names, hidden if self._built_in else hidden.clone())
@@ -207,7 +211,7 @@ class DynamicModel:
         return options
 
     def _forward_from_ids(self, run: Run, names: ParameterMap, hidden: Tensor, mask: Tensor) -> Any:
-        """The embeddings' output is recorded and then replaced, so the encoder starts as every target's does."""
+        """The embeddings' output is recorded and then replaced: every target's encoder starts alike."""
         framework, fixture = self.framework, run.fixture
         inputs = {name: framework.tensor(ids) for name, ids in _token_inputs(fixture).items()}
         with self._embeddings_replaced(run, names, hidden):

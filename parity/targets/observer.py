@@ -3,11 +3,14 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager
 from typing import Any
+from unittest import mock
 
 import numpy as np
 
 from bert_parity.fixtures.parameter_map import ParameterMap
+from bert_parity.fixtures.parameters import split_name
 from bert_parity.parity.targets.framework import Framework, Module, Tensor
 from bert_parity.parity.targets.recording import Run
 from bert_parity.parity.targets.rows import Arrangement, Arrangements
@@ -71,12 +74,14 @@ class Observer:
         self._framework, self._run, self._arrangements = framework, run, arrangements
         self._watched: dict[Key, object] = {}
         self._empty_gradients: dict[Key, tuple[int, ...]] = {}
-        self._going_back = False
+        self._going_back = self._inside_module = False
         self.uncertain: set[str] = set()
         self.outputs: dict[int, Tensor] = {}
 
     @contextlib.contextmanager
-    def attached(self, modules: Mapping[str, Module], names: ParameterMap) -> Iterator[None]:
+    def attached(
+        self, modules: Mapping[str, Module], parameters: Mapping[str, Tensor], names: ParameterMap
+    ) -> Iterator[None]:
         wanted: list[tuple[Module, Around]] = []
         for layer in range(self._run.depth):
             for module, tensors in _INNER.items():
@@ -92,7 +97,29 @@ class Observer:
             for module, around in wanted:
                 if owners.count(id(module)) == 1:  # A shared module's calls cannot be told apart.
                     stack.enter_context(intercepted(module, around))
+            stack.enter_context(self._functional_norms(parameters, names))
             yield
+
+    def _functional_norms(
+        self, parameters: Mapping[str, Tensor], names: ParameterMap
+    ) -> AbstractContextManager[Any]:
+        """A port written as functions calls no module, but its norms can be known by their weights."""
+        places = {}
+        for binding in names.bindings:
+            layer, role = split_name(binding.canonical[0])
+            if layer is not None and role.endswith("norm.weight"):
+                places[id(parameters[binding.name])] = layer, _INNER[role.removesuffix(".weight")]
+        layer_norm = self._framework.functional.layer_norm
+
+        def watched(*args: Any, **kwargs: Any) -> Any:
+            place = next(
+                (places[id(value)] for value in (*args, *kwargs.values()) if id(value) in places), None
+            )
+            if place is None or self._inside_module or not args:
+                return layer_norm(*args, **kwargs)
+            return self._inner(*place, False, lambda x: layer_norm(x, *args[1:], **kwargs), args[:1], {})
+
+        return mock.patch.object(self._framework.functional, "layer_norm", watched)
 
     def end_forward(self) -> None:
         """Activation checkpointing calls modules again, which must not be taken for a second use."""
@@ -163,7 +190,11 @@ class Observer:
         inputs = [value for value in (*args, *kwargs.values()) if self._framework.is_tensor(value)]
         if names[0] and len(inputs) == 1:
             self._see(layer, names[0], inputs[0], stock)
-        result = call(*args, **kwargs)
+        self._inside_module = True
+        try:
+            result = call(*args, **kwargs)
+        finally:
+            self._inside_module = False
         if names[1] and self._framework.is_tensor(result):
             self._see(layer, names[1], result, stock)
         return result

@@ -42,6 +42,7 @@ class Side(Framework):
     name = "paddle"
     module_type = paddle.nn.Layer
     stock_prefix = "paddle.nn."
+    functional = functional
 
     def has_gpu(self) -> bool:
         return paddle.is_compiled_with_cuda() and paddle.device.cuda.device_count() > 0
@@ -158,9 +159,10 @@ def stock_encoder(config: BertConfig, dtype: str) -> Module:
         config.num_attention_heads,
         config.intermediate_size,
         config.hidden_dropout_prob,
-        layer_norm_eps=config.layer_norm_eps,
     )
     encoder = paddle.nn.TransformerEncoder(layer, config.num_hidden_layers)
-    for each in encoder.layers:  # The constructor takes only a name, and none means the tanh form.
+    # The constructor has no name for tanh GELU, and in Paddle 2 no argument for eps.
+    for each in encoder.layers:
+        each.norm1._epsilon = each.norm2._epsilon = config.layer_norm_eps
         each.activation = _ACTIVATIONS[config.hidden_act]
     return encoder

@@ -141,7 +141,9 @@ def check_interpreters(python: Mapping[str, str], targets: Sequence[Target]) -> 
 def _interpreters(targets: Sequence[Target], python: Mapping[str, str]) -> dict[str, str | None]:
     check_interpreters(python, targets)
     return {
-        target.name: next((python[key] for key in (target.name, target.framework, "") if key in python), None)
+        target.name: next(
+            (python[key] for key in (target.name, target.framework or "", "") if key in python), None
+        )
         for target in targets
         if target.function is None
     }

@@ -22,7 +22,8 @@ _OUTPUT_LINES, _OUTPUT_BYTES = 20, 8000
 # Another interpreter gets this package, and nothing else that is installed beside it.
 _BOOTSTRAP = """
 import importlib.machinery, importlib.util, sys
-package = importlib.util.module_from_spec(importlib.machinery.ModuleSpec("bert_parity", None, is_package=True))
+spec = importlib.machinery.ModuleSpec("bert_parity", None, is_package=True)
+package = importlib.util.module_from_spec(spec)
 package.__path__ = [sys.argv[1]]
 sys.modules["bert_parity"] = package
 try:

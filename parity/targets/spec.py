@@ -28,7 +28,7 @@ class CannotRun(Exception):
 
 @dataclass(frozen=True)
 class Target:
-    """A built-in's name or FILE.py:FUNCTION, run in a process of its own; or a `function`, run in this one."""
+    """A built-in's name or FILE.py:FUNCTION, run in its own process; or a `function`, run in this one."""
 
     name: str
     function: Callable[[Any], Any] | None = None

@@ -35,6 +35,7 @@ class Side(Framework):
     name = "torch"
     module_type = torch.nn.Module
     stock_prefix = "torch.nn."
+    functional = functional
 
     @property
     def _device(self) -> str:

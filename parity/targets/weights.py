@@ -141,7 +141,7 @@ def _distinct(model: Model, recogniser: Recogniser) -> Iterator[tuple[str, str |
     named = {model.identities[name] for name in known if known[name]}
     seen = set()
     for name, found in known.items():
-        meaning = model.identities[name], found and (found.role, found.layer)
+        meaning = model.identities[name], found and (found.role, found.numbers)
         if meaning not in seen and (found or model.identities[name] not in named):
             seen.add(meaning)
             yield name, found.role if found else None

@@ -1,0 +1,93 @@
+import numpy as np
+import pytest
+
+from bert_parity.parity.arrays import round_to, unit_roundoff
+from bert_parity.parity.checking import assess
+from bert_parity.parity.oracle.model import Oracle
+from bert_parity.parity.settings import Settings
+from bert_parity.parity.tensors import BACKWARD, CHAIN, FORWARD, Key
+from bert_parity.parity.trace import Header, MemoryTrace
+from bert_parity.parity.verdict.allowance import expect, for_target
+from bert_parity.parity.verdict.comparison import Allowance, Expected
+from bert_parity.parity.verdict.yardsticks import OracleYardstick
+
+KEY = Key(0, FORWARD, "output")
+VALUES = np.random.default_rng(0).normal(size=(300, 500))  # More than one chunk.
+
+
+def passes(actual, expected):
+    with np.errstate(all="ignore"):
+        return expected.compare(CHAIN, KEY, actual).passed
+
+
+def in_float16():
+    return expect(VALUES, round_to(VALUES, "float16"), "float16")
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_deciding_element_gives_the_verdict_of_assert_allclose_on_all(seed):
+    actual = VALUES + np.random.default_rng(seed).normal(size=VALUES.shape) * 2.3e-4
+    assert passes(actual, Expected(VALUES, Allowance(1e-4, 1e-3), 1)) == np.allclose(
+        actual, VALUES, 1e-4, 1e-3
+    )
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
+def test_what_is_not_finite_never_passes_even_against_itself(value):
+    spoilt = VALUES.copy()
+    spoilt[-1, 7] = value
+    generous = Allowance(1e9, 1e9)
+    assert not passes(spoilt, Expected(VALUES, generous, 1))
+    assert not passes(spoilt, Expected(spoilt, generous, 1))
+
+
+def test_empty_and_misshapen_arrays_never_pass():
+    assert not passes(VALUES[:0], Expected(VALUES[:0], Allowance(1, 1), 1))
+    assert not passes(np.ones(1), Expected(np.ones(5), Allowance(1, 1), 1))
+
+
+def test_one_wrong_element_fails_though_the_overall_error_is_small():
+    actual, expected = VALUES.copy(), in_float16()
+    actual[250, 3] += 0.05
+    comparison = expected.compare(CHAIN, KEY, actual)
+    assert comparison.difference.rms < expected.allowance.rms and not comparison.passed
+    assert np.unravel_index(comparison.difference.index, VALUES.shape) == (250, 3)
+
+
+def test_a_small_error_everywhere_fails_though_each_element_is_close():
+    actual, expected = VALUES + 3e-3, in_float16()
+    np.testing.assert_allclose(actual, VALUES, expected.allowance.rtol, expected.allowance.atol)
+    assert not passes(actual, expected)
+    assert passes(actual, expected.overridden(None, 1e-2))
+
+
+def test_a_sum_that_cancels_is_allowed_the_rounding_of_its_terms():
+    zero, noise = np.zeros(64), np.full(64, 5 * unit_roundoff("float16"))
+    assert passes(noise, expect(zero, zero, "float16", terms=10))
+    assert not passes(noise, expect(zero, zero, "float16"))
+
+
+@pytest.mark.parametrize(
+    ("framework", "backend", "name", "wider"),
+    [
+        ("torch", "cpu", "ffn_norm.bias", True),
+        ("torch", "cpu", "ffn_in.bias", False),
+        ("torch", "numpy", "ffn_norm.bias", False),
+        ("torch", "cuda", "ffn_norm.bias", False),
+    ],
+)
+def test_running_sums_in_half_precision_are_allowed_to_one_kernel_alone(framework, backend, name, wider):
+    header, expected = Header("", "", "float16", framework=framework, backend=backend), in_float16()
+    assert (
+        for_target(expected, Key(0, BACKWARD, name), header, 100).allowance != expected.allowance
+    ) == wider
+
+
+@pytest.mark.parametrize("with_output", [False, True])
+def test_a_trace_without_the_output_or_its_gradient_is_an_error(small, with_output):
+    oracle = Oracle(small)
+    tensors = {Key(2, FORWARD, "encoder.output"): oracle.output()} if with_output else {}
+    trace = MemoryTrace(Header("hollow", small.content_hash, "float32"), {CHAIN: tensors})
+    report = assess(oracle, Settings(), OracleYardstick(oracle), lambda: {"hollow": trace})
+    assert (report.exit_status, report.targets[0].status) == (2, "error")
+    assert "compared nothing" in str(report)

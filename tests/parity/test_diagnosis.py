@@ -1,0 +1,174 @@
+"""Faults planted in one layer of ordinary ports."""
+
+from dataclasses import replace
+
+import pytest
+from ports import LISTED, STYLES, UNLISTED, port
+
+from bert_parity.fixtures import generate_fixture
+from bert_parity.parity import check
+from bert_parity.parity.diagnosis.faults import KNOWN
+from bert_parity.parity.tensors import BACKWARD, FORWARD
+
+
+def diagnosed(framework, faults, fixture, style="modules", **options):
+    report = check(port(framework, faults, style), fixture=fixture, device="cpu", **options)
+    assert report.exit_status == 1, str(report)
+    return report.targets[0]
+
+
+def causes(result):
+    return sorted({(finding.key.layer, finding.cause) for finding in result.findings}, key=str)
+
+
+def test_every_known_fault_is_planted_here():
+    assert {cause for cause, _ in LISTED.values()} == KNOWN.keys()
+
+
+@pytest.mark.parametrize("fault", LISTED)
+def test_a_listed_fault_is_caught_placed_and_named(framework, fault, small):
+    layer, (cause, tensor) = list(LISTED).index(fault) % 3, LISTED[fault]
+    result = diagnosed(framework, {layer: fault}, small)
+    assert causes(result) == [(layer, cause)]
+    assert result.first_divergence.direction == (BACKWARD if cause == "gradient-scale" else FORWARD)
+    assert tensor in (None, result.first_divergence.name)
+    assert result.findings[0].remedy
+
+
+@pytest.mark.parametrize("fault", UNLISTED)
+def test_an_unlisted_fault_is_caught_and_placed_with_no_cause(framework, fault, small):
+    layer = UNLISTED.index(fault) % 3
+    assert causes(diagnosed(framework, {layer: fault}, small)) == [(layer, None)]
+
+
+@pytest.mark.parametrize("style", STYLES)
+def test_a_correct_port_passes_in_any_style(framework, style, small):
+    assert check(port(framework, style=style), fixture=small, device="cpu").passed
+
+
+@pytest.mark.parametrize("fault", ["eps-both", "pre-norm", "mask-added", "tf32", "gradient-branch"])
+@pytest.mark.parametrize("style", STYLES[2:])
+def test_a_fault_is_placed_however_little_the_port_shows(style, fault, small):
+    assert causes(diagnosed("torch", {1: fault}, small, style)) == [(1, LISTED[fault][0])]
+
+
+@pytest.mark.parametrize("style", ["flat", "functions-only"])
+def test_an_unlisted_fault_is_placed_though_no_layer_is_called(framework, style, small):
+    assert causes(diagnosed(framework, {1: "causal"}, small, style)) == [(1, None)]
+
+
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [
+        ("eps-both", "eps is 1e-5, expected 1e-12"),
+        ("eps-odd", "eps is 3.7e-7, expected 1e-12"),
+        ("odd-scale", "scaled by 0.2137, expected 0.25"),
+        ("transposed-key", "key.weight is transposed"),
+        ("gradient-branch", "1.111 times"),
+        ("dropout-by-hand", "Dropout of 0.2 "),
+    ],
+)
+def test_the_fitted_value_is_given(fault, words, small):
+    assert words in diagnosed("torch", {1: fault}, small).findings[0].detail
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [("nan", "tanh"), ("no-scale", "eps-both"), ("causal", "relu"), ("dropout", "gradient-weight")],
+)
+def test_two_separate_faults_are_both_found(first, second, small):
+    result = diagnosed("torch", {0: first, 2: second}, small)
+    assert causes(result) == [(0, LISTED.get(first, [None])[0]), (2, LISTED[second][0])]
+    assert result.first_divergence.layer == 0
+
+
+@pytest.mark.parametrize("style", ["modules", "functional"])
+def test_several_faults_in_one_layer_are_all_named(style, small):
+    result = diagnosed("torch", {1: ("no-scale", "mask-ignored", "relu")}, small, style)
+    assert causes(result) == [(1, "activation"), (1, "attention-scale"), (1, "mask-ignored")]
+
+
+def test_going_backward_the_deepest_fault_is_the_first(small):
+    result = diagnosed("torch", {0: "gradient-branch", 2: "gradient-weight"}, small)
+    assert (result.first_divergence.layer, causes(result)) == (
+        2,
+        [(0, "gradient-scale"), (2, "gradient-scale")],
+    )
+
+
+def test_a_fault_in_layer_17_is_not_lost_in_half_precision(small):
+    deep = generate_fixture(small.config.replace(num_hidden_layers=20), [20, 7, 13])
+    result = diagnosed("torch", {17: "odd-scale"}, deep, dtype="bfloat16")
+    assert causes(result) == [(17, "attention-scale")]
+
+
+def test_the_worst_sequence_token_and_head_are_given(small):
+    def build(config):
+        model = port()(config)
+
+        def spoil(module, inputs, output):
+            output = output.clone()
+            output[2, 11, 3 * 16 + 5] += 0.01
+            return output
+
+        model.layer[1].attention.self.value.register_forward_hook(spoil)
+        return model
+
+    text = str(check(build, fixture=small, device="cpu"))
+    assert "First divergence: layer 1, attention.value, forward" in text
+    assert "sequence 2, token 11, feature 53, head 3" in text
+
+
+def test_a_fault_just_after_a_module_is_named(small):
+    def build(config):
+        model = port()(config)
+        layer, plain = model.layer[1], model.layer[1].dense
+        layer.dense = lambda module, x, **how: (
+            plain(module, x, **how) - module.bias * (module is layer.intermediate.dense)
+        )
+        return model
+
+    assert causes(check(build, fixture=small, device="cpu").targets[0]) == [(1, "bias-missing")]
+
+
+def test_a_hook_of_the_users_belongs_to_its_layer(small):
+    def build(config):
+        model = port()(config)
+        model.layer[1].register_full_backward_hook(lambda _, inputs, outputs: (inputs[0] * 3, *inputs[1:]))
+        return model
+
+    assert causes(check(build, fixture=small, device="cpu").targets[0]) == [(1, "gradient-scale")]
+
+
+@pytest.mark.parametrize("order", [(0, 2), (0, 1, 1, 2)])
+def test_a_layer_that_is_skipped_or_repeated_is_placed(order, small):
+    class Encoder(port()):
+        def forward(self, x, mask):
+            for index in order:
+                x = self.layer[index](x, mask)
+            return x
+
+    result = check(Encoder, fixture=small, device="cpu").targets[0]
+    assert (result.first_divergence.layer, result.cause) == (1, None)
+
+
+def test_a_change_after_the_last_layer_is_caught(small):
+    class Encoder(port()):
+        def forward(self, x, mask):
+            return super().forward(x, mask) * 1.001
+
+    result = check(Encoder, fixture=small, device="cpu").targets[0]
+    assert (result.first_divergence, result.cause) == ((2, FORWARD, "encoder.output"), None)
+
+
+def test_an_eps_that_is_too_small_for_the_config_is_named(small):
+    roberta = replace(small, config=small.config.replace(layer_norm_eps=1e-5))
+    report = check(lambda config: port()(small.config), fixture=roberta, device="cpu")
+    assert causes(report.targets[0]) == [(layer, "layernorm-eps") for layer in range(3)]
+    assert "eps is 1e-12, expected 1e-5" in str(report)
+
+
+def test_a_given_tolerance_replaces_the_measured_one(small):
+    faulty = port(faults={1: "tanh"})
+    assert check(faulty, fixture=small, device="cpu", atol=0.1).passed
+    assert not check(port(), fixture=small, device="cpu", atol=0, rtol=0).passed

@@ -1,0 +1,175 @@
+"""`record` and `compare`."""
+
+import errno
+import json
+import shutil
+from pathlib import Path
+
+import h5py
+import numpy as np
+import pytest
+
+from bert_parity.parity import portable
+
+PORTS = Path(__file__).with_name("ports.py")
+# Recorded by the first release from ports.py:correct. Never make it again: it must open for ever.
+VERSION_1 = Path(__file__).parent / "data" / "trace-v1.h5"
+
+
+@pytest.fixture
+def copy(cli):
+    return shutil.copy(VERSION_1, "copy.h5")
+
+
+def edit_header(path, **changes):
+    with h5py.File(path, "r+") as file:
+        file.attrs["header"] = json.dumps(json.loads(file.attrs["header"]) | changes)
+
+
+def test_a_version_1_trace_opens_and_passes(cli, copy):
+    run = cli("compare", VERSION_1, copy, "--json", "result.json")
+    assert run.status == 0 and run.data["pairs"][0]["bitwise"]
+    assert len(run.data["targets"][0]["comparisons"]) > 150
+
+
+def test_a_recorded_trace_is_judged_and_diagnosed_elsewhere(cli):
+    pytest.importorskip("torch")
+    for name, target in (("good.h5", "torch-fused"), ("bad.h5", f"{PORTS}:relu_in_layer_1")):
+        assert cli("record", "--target", target, "--device", "cpu", "-o", name).status == 0
+    run = cli("compare", "good.h5", "bad.h5", "--json", "result.json")
+    good, bad = run.data["targets"]
+    assert (run.status, good["status"], bad["cause"], bad["first_divergence"]["layer"]) == (
+        1,
+        "passed",
+        "activation",
+        1,
+    )
+    assert (good["device"], good["tf32"]) == ("cpu", False) and {"torch", "numpy", "python"} <= good[
+        "versions"
+    ].keys()
+    run = cli("compare", "good.h5", VERSION_1)
+    assert run.status == 2 and "different fixtures" in run.err
+
+
+def test_a_changed_element_fails(cli, copy):
+    with h5py.File(copy, "r+") as file:
+        file["tensors/chain/1/backward/ffn_in.weight"][3, 2] += 0.01
+    run = cli("compare", copy)
+    assert run.status == 1 and "layer 1, ffn_in.weight, backward" in run.out and "row 3, column 2" in run.out
+
+
+def truncated(path):
+    Path(path).write_bytes(Path(path).read_bytes()[:50_000])
+
+
+def newer(path):
+    with h5py.File(path, "r+") as file:
+        file.attrs["version"] = 2
+
+
+def incomplete(path):
+    with h5py.File(path, "r+") as file:
+        del file["tensors/chain/1/forward/ffn.activation"]
+
+
+def linked(path):
+    with h5py.File(path, "r+") as file:
+        file["outside"] = h5py.ExternalLink(str(VERSION_1), "/tensors")
+
+
+def other_weights(path):
+    with h5py.File(path, "r+") as file:
+        file["fixture/weights/layer.0.key.bias"][0] += 1
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (truncated, "not a whole HDF5 file"),
+        (newer, "Upgrade bert-parity"),
+        (incomplete, "tensors are missing"),
+        (linked, "external link"),
+        (other_weights, "does not match its hash"),
+        (lambda path: edit_header(path, fixture_hash="0" * 64), "another fixture"),
+        (lambda path: edit_header(path, dtype="int8"), "header is damaged"),
+        (lambda path: edit_header(path, uncertain=3), "header is damaged"),
+    ],
+)
+def test_a_damaged_trace_is_refused(cli, copy, spoil, message):
+    spoil(copy)
+    run = cli("compare", copy)
+    assert run.status == 2 and "copy.h5" in run.err and message in run.err
+
+
+@pytest.mark.parametrize(
+    ("change", "message"), [({"dtype": "float16"}, "dtypes"), ({"dropout": 0.1}, "dropout rates")]
+)
+def test_traces_of_different_runs_are_refused(cli, copy, change, message):
+    edit_header(copy, **change)
+    run = cli("compare", VERSION_1, copy)
+    assert run.status == 2 and f"different {message}" in run.err
+
+
+def test_a_full_disk_leaves_the_old_trace_whole(cli, copy, monkeypatch, small):
+    def full(source, destination):
+        raise OSError(errno.ENOSPC, "full")
+
+    monkeypatch.setattr(portable, "_copy", full)
+    with pytest.raises(portable.InputError, match="No space left"):
+        portable.export_trace(portable.Trace(VERSION_1), small, copy)
+    assert Path(copy).read_bytes() == VERSION_1.read_bytes() and [path.name for path in Path().iterdir()] == [
+        "copy.h5"
+    ]
+
+
+ARRAYS = {
+    "hidden": np.random.default_rng(0).normal(size=(4, 6)).astype(np.float32),
+    "ids": np.arange(5),
+    "loss": np.array(2.5, np.float32),
+}
+
+
+def save(name, arrays):
+    if name.endswith(".h5"):
+        with h5py.File(name, "w") as file:
+            file.update(arrays)
+    elif name.endswith(".npy"):
+        np.save(name, arrays)  # As reprod_log does.
+    else:
+        np.savez(name, **arrays)
+    return name
+
+
+@pytest.mark.parametrize("ending", ["npz", "h5", "npy"])
+def test_plain_files_are_compared_by_key(cli, ending):
+    close = ARRAYS | {"hidden": ARRAYS["hidden"] * np.float32(1 + 1e-6)}
+    assert cli("compare", save("a.npz", ARRAYS), save(f"b.{ending}", close)).status == 0
+    assert cli("compare", "a.npz", f"b.{ending}", "--rtol", "0", "--atol", "0").status == 1
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"hidden": ARRAYS["hidden"] + np.float32(1e-3)},
+        {"hidden": ARRAYS["hidden"].T},
+        {"ids": np.arange(5) * 2},
+        {"loss": np.float32("nan")},
+        {"extra": np.ones(2)},
+    ],
+)
+def test_plain_files_that_differ_fail(cli, change):
+    run = cli("compare", save("a.npz", ARRAYS), save("b.npz", ARRAYS | change), "--json", "result.json")
+    assert run.status == 1 and run.data["targets"][0]["first_divergence"]["tensor"] == next(iter(change))
+
+
+@pytest.mark.parametrize("array", [np.full(3, np.nan), np.full(3, np.inf), np.zeros((0, 3))])
+def test_nan_infinity_and_nothing_do_not_agree_with_themselves(cli, array):
+    assert cli("compare", save("a.npz", {"x": array}), "a.npz").status == 1
+
+
+def test_plain_files_need_a_key_in_common(cli):
+    assert (
+        cli("compare", save("a.npz", ARRAYS), save("b.npz", {"other": np.ones(2)}), "--common-keys").status
+        == 2
+    )
+    assert cli("compare", "a.npz", save("c.npz", {"ids": np.arange(5)}), "--common-keys").status == 0

@@ -1,0 +1,399 @@
+"""Models as people have them: other names, other conventions, their own weights, and variants of BERT."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+from ports import port
+
+from bert_parity.fixtures import InputError, export_weights, generate_fixture
+from bert_parity.parity import assert_parity, check
+from bert_parity.parity.tensors import FORWARD
+
+torch = pytest.importorskip("torch")
+nn = torch.nn
+
+
+@pytest.fixture
+def run(small):
+    return lambda *targets, **options: check(*targets, **{"fixture": small, "device": "cpu"} | options)
+
+
+@pytest.fixture(scope="module")
+def whole(small):
+    return generate_fixture(small.config, [20, 7, 13], seed=5, embeddings=True)
+
+
+@pytest.fixture(scope="module")
+def transformers():
+    return pytest.importorskip("transformers")
+
+
+def torch_encoder(config, **options):
+    sizes = config.hidden_size, config.num_attention_heads, config.intermediate_size
+    options = {"activation": "gelu", "layer_norm_eps": config.layer_norm_eps} | options
+    return nn.TransformerEncoder(
+        nn.TransformerEncoderLayer(*sizes, **options), config.num_hidden_layers, enable_nested_tensor=False
+    )
+
+
+def found(report):
+    result = report.targets[0]
+    return result.cause, result.first_divergence and (
+        result.first_divergence.layer,
+        result.first_divergence.name,
+    )
+
+
+@pytest.mark.parametrize("part", ["model", "encoder"])
+@pytest.mark.parametrize("family", ["Bert", "Roberta", "DistilBert"])
+def test_hugging_face_models_need_no_glue(run, transformers, family, part):
+    def build(config):
+        if family == "DistilBert":
+            sizes = {
+                "dim": config.hidden_size,
+                "hidden_dim": config.intermediate_size,
+                "n_heads": config.num_attention_heads,
+            }
+            model = transformers.DistilBertModel(
+                transformers.DistilBertConfig(vocab_size=config.vocab_size, n_layers=3, **sizes)
+            )
+            return model if part == "model" else model.transformer
+        fields = {name: value for name, value in config.to_dict().items() if name != "model_type"}
+        model = getattr(transformers, f"{family}Model")(getattr(transformers, f"{family}Config")(**fields))
+        return model if part == "model" else model.encoder
+
+    report = run(build)
+    assert report.passed, str(report)
+    names = {item.key.name for item in report.targets[0].comparisons}
+    assert {"attention.query", "ffn.activation", "query.weight"} <= names
+    assert ("embeddings.output" in names, "pooler.output" in names) == (
+        part == "model",
+        part == "model" and family != "DistilBert",
+    )
+
+
+@pytest.mark.parametrize("forward_only", [False, True])
+@pytest.mark.parametrize("batch_first", [False, True])
+def test_torchs_encoder_is_called_in_its_own_convention(run, batch_first, forward_only):
+    assert run(
+        lambda config: torch_encoder(config, batch_first=batch_first), forward_only=forward_only
+    ).passed
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"norm_first": True}, "norm-order"),
+        ({"activation": "relu"}, "activation"),
+        ({"layer_norm_eps": 1e-5}, "layernorm-eps"),
+        ({"bias": False}, "bias-missing"),
+    ],
+)
+def test_wrong_options_of_torchs_encoder_are_named(run, options, cause):
+    findings = run(lambda config: torch_encoder(config, **options)).targets[0].findings
+    assert {(finding.key.layer, finding.cause) for finding in findings} == {
+        (layer, cause) for layer in range(3)
+    }
+
+
+def test_a_layer_left_in_training_mode_is_named(run):
+    def build(config):
+        encoder = torch_encoder(config)
+        encoder.layers[1].train = lambda mode: None
+        return encoder
+
+    assert found(run(build)) == ("dropout-active", (1, "attention.residual"))
+
+
+@pytest.mark.paddle
+def test_paddles_encoder_with_its_default_eps(run):
+    paddle = pytest.importorskip("paddle")
+
+    def build(config):
+        sizes = config.hidden_size, config.num_attention_heads, config.intermediate_size
+        return paddle.nn.TransformerEncoder(paddle.nn.TransformerEncoderLayer(*sizes, activation="gelu"), 3)
+
+    assert found(run(build)) == ("layernorm-eps", (0, "attention.norm"))
+    assert run(build, dtype="float16").targets[0].reason == "Paddle has no float16 matmul on the CPU"
+
+
+def test_the_mask_convention_can_be_chosen(run):
+    class Wrapper(nn.Module):
+        def __init__(self, config):
+            super().__init__()
+            self.inner = torch_encoder(config, batch_first=True)
+
+        def forward(self, x, hide):
+            return self.inner(x, src_key_padding_mask=hide.bool())
+
+    assert found(run(Wrapper))[0] == "mask-inverted"
+    assert run(Wrapper, mask="padding").passed
+
+
+@pytest.mark.parametrize(
+    "wrap", [lambda y: [y * 0, y], lambda y: (y, None), lambda y: {"last_hidden_state": y}]
+)
+def test_the_output_is_found_in_what_is_returned(run, wrap):
+    class Encoder(port()):
+        def forward(self, x, mask):
+            return wrap(super().forward(x, mask))
+
+    assert run(Encoder).passed
+
+
+@pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
+@pytest.mark.parametrize(
+    "way", ["padding-differs", "direct-forward", "checkpoint", "reentrant", "one-at-a-time", "sorted"]
+)
+def test_correct_ports_that_run_their_layers_in_other_ways_pass(run, way):
+    from torch.utils.checkpoint import checkpoint
+
+    def sorted_by_length(layer, x, mask):
+        order = mask.sum(1).argsort()
+        return layer(x[order], mask[order])[order.argsort()]
+
+    steps = {
+        "padding-differs": lambda layer, x, mask: (
+            layer(x, mask) * mask[..., None] + 7 * (1 - mask[..., None])
+        ),
+        "direct-forward": lambda layer, x, mask: layer.forward(x, mask),
+        "checkpoint": lambda layer, x, mask: checkpoint(layer, x, mask, use_reentrant=False),
+        "reentrant": lambda layer, x, mask: checkpoint(layer, x, mask, use_reentrant=True),
+        "one-at-a-time": lambda layer, x, mask: torch.cat(
+            [layer(x[b : b + 1], mask[b : b + 1]) for b in range(len(x))]
+        ),
+        "sorted": sorted_by_length,
+    }
+
+    class Encoder(port()):
+        def forward(self, x, mask):
+            for layer in self.layer:
+                x = steps[way](layer, x, mask)
+            return x
+
+    report = run(Encoder)
+    assert report.passed, str(report)
+
+
+def test_a_linear_that_applies_the_activation_too_is_no_fault(run):
+    class LinearActivation(nn.Linear):
+        def forward(self, x):
+            return nn.functional.gelu(super().forward(x))
+
+    def build(config, faults=()):
+        model = port(faults={0: "no-activation", 1: ("no-activation", *faults), 2: "no-activation"})(config)
+        for layer in model.layer:
+            layer.intermediate.dense = LinearActivation(config.hidden_size, config.intermediate_size)
+        return model
+
+    assert run(build).passed
+    assert found(run(lambda config: build(config, ["no-scale"]))) == (
+        "attention-scale",
+        (1, "attention.context"),
+    )
+
+
+def test_unknown_names_are_listed_with_their_likely_match_and_can_be_mapped(run):
+    def build(config):
+        model = port()(config)
+        for layer in model.layer:
+            layer.fc1 = layer.intermediate._modules.pop("dense")
+            layer.intermediate.__dict__["dense"] = layer.fc1
+        return model
+
+    report = run(build)
+    assert report.exit_status == 2
+    assert "layer.0.fc1.weight [160, 64]: likely ffn_in.weight" in str(report)
+    assert run(build, mapping={"fc1": "ffn_in"}).passed
+
+
+def test_layers_that_share_their_weights_fail(run):
+    def build(config):
+        model = port()(config)
+        model.layer[2] = model.layer[1]
+        return model
+
+    report = run(build)
+    assert "holds layer 2's query.weight" in str(report), str(report)
+    assert report.targets[0].first_divergence.layer == 1
+
+
+def test_a_model_without_gradients_fails_unless_the_check_is_forward_only(run):
+    class Encoder(port()):
+        @torch.no_grad()
+        def forward(self, x, mask):
+            return super().forward(x, mask)
+
+    assert "--forward-only" in str(report := run(Encoder)) and report.exit_status == 1
+    assert run(Encoder, forward_only=True).passed
+
+
+def test_dropout_is_an_error_for_a_port_that_cannot_take_our_masks(run):
+    report = run(port(), dropout=0.1)
+    assert (report.exit_status, report.targets[0].status) == (2, "error")
+    assert run(port(), dropout=0).passed
+
+
+def test_a_mismatch_outranks_an_error(run):
+    report = run(lambda config: 1 / 0, port(faults={0: "relu"}))
+    assert (report.exit_status, [result.status for result in report.targets]) == (1, ["error", "failed"])
+
+
+def test_assert_parity_raises_with_the_report(small):
+    assert assert_parity(port()(small.config), fixture=small, device="cpu").passed
+    with pytest.raises(AssertionError, match=r"Cause: activation \(layer 1"):
+        assert_parity(port(faults={1: "relu"}), fixture=small, device="cpu")
+
+
+def swap(state, first, second):
+    for kind in ("weight", "bias"):
+        state[f"{first}.{kind}"], state[f"{second}.{kind}"] = (
+            state[f"{second}.{kind}"],
+            state[f"{first}.{kind}"],
+        )
+
+
+LAYER = "encoder.layer.1"
+CONVERSIONS = {
+    "right": (lambda s: None, (None, None)),
+    "transposed": (
+        lambda s: s.update(
+            {f"{LAYER}.attention.self.value.weight": s[f"{LAYER}.attention.self.value.weight"].T}
+        ),
+        ("weight-transposed", (1, "value.weight")),
+    ),
+    "swapped": (
+        lambda s: swap(s, f"{LAYER}.attention.self.query", f"{LAYER}.attention.self.key"),
+        ("qkv-layout", (1, "query.weight")),
+    ),
+    "forgotten": (
+        lambda s: [s.pop(name) for name in list(s) if name.startswith(LAYER)],
+        ("weights-not-loaded", (1, "query.weight")),
+    ),
+    "no-bias": (lambda s: s.pop(f"{LAYER}.output.dense.bias"), ("bias-missing", (1, "ffn_out.bias"))),
+    "half": (
+        lambda s: s.update({name: value.half() for name, value in s.items() if name.startswith(LAYER)}),
+        ("reduced-precision", (1, "query.weight")),
+    ),
+    "norms": (
+        lambda s: swap(s, f"{LAYER}.output.LayerNorm", f"{LAYER}.attention.output.LayerNorm"),
+        (None, (1, "attention_norm.weight")),
+    ),
+    "pooler": (
+        lambda s: s.update({"pooler.dense.weight": s["pooler.dense.weight"].T}),
+        ("weight-transposed", (3, "pooler.weight")),
+    ),
+    "positions": (
+        lambda s: s.pop("embeddings.position_embeddings.weight"),
+        ("weights-not-loaded", (-1, "embeddings.position.weight")),
+    ),
+}
+
+
+@pytest.mark.parametrize("conversion", CONVERSIONS)
+def test_keep_weights_checks_the_users_conversion(run, whole, transformers, conversion):
+    mistake, expected = CONVERSIONS[conversion]
+
+    def build(config):
+        arrays = export_weights(whole.weights, whole.config, "huggingface", whole.outer_weights)
+        state = {name: torch.tensor(array) for name, array in arrays.items()}
+        mistake(state)
+        model = transformers.BertModel(config)
+        model.load_state_dict(state, strict=False)
+        return model
+
+    assert found(run(build, fixture=whole, keep_weights=True)) == expected
+    if conversion == "transposed":  # Loading the fixture would have papered over it.
+        assert run(build, fixture=whole).passed
+
+
+def test_a_model_is_left_with_the_weights_that_it_came_with(run, small):
+    model = port()(small.config)
+    before = {name: value.clone() for name, value in model.state_dict().items()}
+    assert found(run(model, keep_weights=True))[0] == "weights-not-loaded"
+    assert all(torch.equal(value, before[name]) for name, value in model.state_dict().items())
+    assert type(model.layer[0].output.dense) is nn.Linear
+
+
+@pytest.mark.parametrize("part", ["embeddings", "pooler"])
+def test_a_whole_model_is_checked_from_ids_to_the_pooler(run, whole, transformers, part):
+    def build(config):
+        model = transformers.BertModel(config)
+        if part == "pooler":
+            model.pooler.activation = nn.Identity()
+        else:
+            model.embeddings.LayerNorm.eps = 1e-5
+        return model
+
+    assert run(build, fixture=whole).targets[0].first_divergence[1:] == (FORWARD, f"{part}.output")
+
+
+@pytest.mark.hub
+def test_a_pretrained_model_with_its_own_weights(run, pretrained, transformers):
+    name = "sentence-transformers/all-MiniLM-L6-v2"
+    report = run(
+        lambda _: transformers.AutoModel.from_pretrained(name),
+        fixture=pretrained(name),
+        keep_weights=True,
+        forward_only=True,
+    )
+    assert report.passed, str(report)
+
+
+def variant(framework, faults=None):
+    """Pre-norm, with a last norm and a projection that BERT has not."""
+    lib = __import__(framework)
+
+    class Variant(
+        port(framework, {layer: ("pre-norm", *(faults or {}).get(layer, ())) for layer in range(3)})
+    ):
+        def __init__(self, config):
+            super().__init__(config)
+            self.final_norm, self.final = (
+                lib.nn.LayerNorm(config.hidden_size),
+                lib.nn.Linear(*[config.hidden_size] * 2),
+            )
+
+        def forward(self, x, mask):
+            return self.final(self.final_norm(super().forward(x, mask)))
+
+    return Variant
+
+
+def test_a_variant_of_bert_is_checked_against_its_own_reference(run, framework):
+    report = run(variant(framework), reference=variant("torch"))
+    assert report.passed, str(report)
+    assert "extra.final.weight" in {item.key.name for item in report.targets[0].comparisons}
+    report = run(variant(framework, {1: ["tanh"]}), reference=variant("torch"))
+    assert found(report) == (None, (1, "ffn.activation"))
+    assert "reference differs from the oracle" in str(report)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_causes_are_named_when_the_reference_is_bert(run, dtype):
+    assert run(port(style="handwritten"), reference=torch_encoder, dtype=dtype).passed
+    assert found(run(port(faults={1: "relu"}), reference=torch_encoder, dtype=dtype)) == (
+        "activation",
+        (1, "ffn.activation"),
+    )
+
+
+def test_a_paddle_model_can_be_the_reference(run):
+    pytest.importorskip("paddle")
+    assert run(port(), reference=port("paddle")).passed
+
+
+def test_a_reference_that_cannot_serve_is_refused(run):
+    with pytest.raises(InputError, match="differs from run to run"):
+        run(port(), reference=port(faults={0: "dropout"}))
+    assert (
+        "Only one of this model and the reference"
+        in run(port(), reference=variant("torch")).targets[0].reason
+    )
+
+
+def test_a_fixture_that_overflows_the_dtype_is_refused(run, small):
+    huge = dataclasses.replace(small, hidden_states=small.hidden_states * np.float32(3e3))
+    with pytest.raises(InputError, match="even a correct computation overflows float16"):
+        run(port(), fixture=huge, dtype="float16")
