@@ -79,7 +79,8 @@ def _supports(framework: Framework, dtype: str) -> bool:
 
 def _kernels() -> Iterator[Result]:
     def product(left: np.ndarray, right: np.ndarray) -> np.ndarray:
-        return linear(Context(), Buffer.of(left), Buffer.of(right), transposed=True)[0].array()
+        context = Context()
+        return context.download(linear(context, Buffer.of(left), Buffer.of(right), transposed=True)[0])
 
     with use_backend("auto"):
         yield _known_sum(
