@@ -31,7 +31,7 @@ class Header:
 
     Attributes:
         fused: The model runs on the shared kernels.
-        repeatable: Two forward passes gave the same bits.
+        repeatable: A second forward pass, with the framework's dropout off, gave the same bits.
         uncertain: Tensors taken from modules of the user's own, which may mean something else there.
         embedded: For a whole model, the tables that it looks up and the ids that it was given.
         extra_parameters: Those of a variant of BERT that have no canonical name.

@@ -202,7 +202,7 @@ class _Diagnosis:
         if unused := sorted(self._without_gradient(finding.key.layer) - {"key.bias"}):
             names = "this layer's parameters" if len(unused) > 4 else ", ".join(unused)
             hints.append(
-                f"No gradient reaches {names}; for a model that has no gradients give --forward-only"
+                f"No gradient reaches {names}; if none should in evaluation mode, give --dropout 0 or --forward-only"
             )
         if self._still:
             hints.append("The model's output also differs from run to run")
@@ -218,5 +218,5 @@ class _Diagnosis:
 
 
 def _dropout_at(key: Key) -> Finding:
-    detail = "Two runs differ in evaluation mode, and the difference goes when dropout is forced off"
+    detail = "Dropout is on in evaluation mode: the difference goes when it is forced off"
     return Finding(key, "dropout-active", detail, KNOWN["dropout-active"].remedy)

@@ -77,7 +77,7 @@ def not_loaded(scene: Scene) -> Iterator[Fault]:
     for names in groups:
         dense = [module for module in DENSE if f"{module}.weight" in names]
         if dense and scene.initial.keys() >= set(names):
-            detail = f"The model computes with the initial values of {listed(dense)}, not the loaded ones"
+            detail = f"The model computes with initial values for {listed(dense)}, not the loaded ones"
             fault = in_weights(detail, RESULT_OF[dense[0]], partial(_restore, names, scene.initial))
             yield replace(fault, rewrite=None)  # A conversion that does this is recognised in another way.
 

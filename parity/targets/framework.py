@@ -86,6 +86,10 @@ class Framework(ABC):
     def stock_call(self, model: Module) -> tuple[str, Callable[[Tensor, Tensor], Any]] | None:
         """For the framework's own encoder: its mask convention, and how to call it on [B, S, H]."""
 
+    def is_tracing(self) -> bool:
+        """Whether a compiler is following the Python code. It must see the model alone, not our watching."""
+        return False
+
     def modules(self, module: Module, path: str = "") -> Iterator[tuple[str, Module]]:
         """Every module, under every path that leads to it."""
         yield path, module
@@ -100,6 +104,23 @@ class Framework(ABC):
             for name, parameter in module._parameters.items()
             if parameter is not None
         }
+
+    def stray_tensors(self, module: Module) -> list[Tensor]:
+        """Tensors that a module keeps apart from its parameters: buffers, attributes, hidden copies."""
+        visited = {id(parameter) for parameter in self.parameters(module).values()}
+
+        def inside(value: object) -> Iterator[Tensor]:
+            if id(value) in visited:
+                return
+            visited.add(id(value))
+            if self.is_tensor(value):
+                yield value
+            elif isinstance(value, self.module_type | dict | list | tuple):
+                members = vars(value) if isinstance(value, self.module_type) else value
+                for member in members.values() if isinstance(members, dict) else members:
+                    yield from inside(member)
+
+        return list(inside(module))
 
     def is_stock(self, module: Module) -> bool:
         return forward_owner(module).__module__.startswith(self.stock_prefix)

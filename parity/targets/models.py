@@ -41,6 +41,9 @@ class Model(Protocol):
     def is_frozen(self, name: str) -> bool: ...
     def is_stored_in_out(self, name: str) -> bool: ...
 
+    def stray_arrays(self, path: str) -> list[np.ndarray]:
+        """What the module at `path` holds besides its parameters."""
+
     def gradient(self, name: str) -> np.ndarray | None:
         """From the last run; None if no gradient reached the parameter."""
 
@@ -75,6 +78,9 @@ class StaticModel:
 
     def is_stored_in_out(self, name: str) -> bool:
         return False
+
+    def stray_arrays(self, path: str) -> list[np.ndarray]:
+        return []
 
     def gradient(self, name: str) -> np.ndarray | None:
         return self._gradients.get(name)
@@ -127,6 +133,9 @@ class DynamicModel:
     def is_stored_in_out(self, name: str) -> bool:
         owner = type(self._modules[name.rpartition(".")[0]])
         return self.framework.name == "paddle" and any(cls.__name__ == "Linear" for cls in owner.__mro__)
+
+    def stray_arrays(self, path: str) -> list[np.ndarray]:
+        return [self.framework.array(item) for item in self.framework.stray_tensors(self._modules[path])]
 
     def gradient(self, name: str) -> np.ndarray | None:
         gradient = self.parameters[name].grad
@@ -246,7 +255,7 @@ class DynamicModel:
         paths = dict.fromkeys((word.rpartition(".")[0], names.module_path(None, "embeddings.norm")))
         # The module that holds the tables, or its norm where it is only a container.
         path = next((path for path in paths if path and _has_forward(self._modules[path])), None)
-        with intercepted(self._modules[path], around) if path else contextlib.nullcontext():
+        with intercepted(self.framework, self._modules[path], around) if path else contextlib.nullcontext():
             yield
         if not seen:
             raise InputError(

@@ -35,7 +35,7 @@ Around = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 
 
 @contextlib.contextmanager
-def intercepted(module: Module, around: Around) -> Iterator[None]:
+def intercepted(framework: Framework, module: Module, around: Around) -> Iterator[None]:
     """Route a module's calls through `around`.
 
     The frameworks' hooks would miss a direct call of `forward`, and sit among the user's own hooks, whose
@@ -48,7 +48,7 @@ def intercepted(module: Module, around: Around) -> Iterator[None]:
         @functools.wraps(method)
         def call(self: Module, /, *args: Any, **kwargs: Any) -> Any:
             nonlocal inside
-            if inside:
+            if framework.is_tracing() or inside:
                 return method(self, *args, **kwargs)
             inside = True
             try:
@@ -96,7 +96,7 @@ class Observer:
         with contextlib.ExitStack() as stack:
             for module, around in wanted:
                 if owners.count(id(module)) == 1:  # A shared module's calls cannot be told apart.
-                    stack.enter_context(intercepted(module, around))
+                    stack.enter_context(intercepted(self._framework, module, around))
             stack.enter_context(self._functional_norms(parameters, names))
             yield
 
@@ -112,10 +112,12 @@ class Observer:
         layer_norm = self._framework.functional.layer_norm
 
         def watched(*args: Any, **kwargs: Any) -> Any:
+            if self._framework.is_tracing() or self._inside_module or not args:
+                return layer_norm(*args, **kwargs)
             place = next(
                 (places[id(value)] for value in (*args, *kwargs.values()) if id(value) in places), None
             )
-            if place is None or self._inside_module or not args:
+            if place is None:
                 return layer_norm(*args, **kwargs)
             return self._inner(*place, False, lambda x: layer_norm(x, *args[1:], **kwargs), args[:1], {})
 

@@ -89,8 +89,13 @@ def _record_runs(
     output = model.run(chain, parameters.names)
     parameters.record_gradients(chain)
     parameters.record_differing(fixture, writer)
+    if chain.backward:
+        parameters.record_initial(writer)
     if not target.built_in and not settings.dropout:
-        again = model.run(Run(job, fixture, writer, None), parameters.names)
+        # With dropout off, so that even a mask that is the same each time shows. Without gradients that
+        # would take PyTorch off its fast paths, and so change the bits.
+        with model.framework.dropout_disabled() if chain.backward else contextlib.nullcontext():
+            again = model.run(Run(job, fixture, writer, None), parameters.names)
         header.repeatable = again.tobytes() == output.tobytes()
 
     if job.feeds and not model.fused:

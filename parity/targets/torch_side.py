@@ -69,6 +69,9 @@ class Side(Framework):
     def children(self, module: Module) -> dict[str, Module]:
         return dict(module._modules.items())
 
+    def is_tracing(self) -> bool:
+        return torch.compiler.is_compiling()
+
     def is_tensor(self, value: object) -> bool:
         return isinstance(value, torch.Tensor) and not value.is_nested
 
@@ -103,7 +106,7 @@ class Side(Framework):
         return _WithoutDropout()
 
     def stock_call(self, model: Module) -> tuple[str, Callable[[Tensor, Tensor], Any]] | None:
-        owner = forward_owner(model)
+        owner = forward_owner(getattr(model, "_orig_mod", model))  # Inside torch.compile.
         if owner.__module__.startswith("transformers."):
             return "additive", lambda hidden, mask: model(hidden, attention_mask=mask)
         if owner not in (torch.nn.TransformerEncoder, torch.nn.TransformerEncoderLayer):
@@ -111,9 +114,11 @@ class Side(Framework):
         attention = next((item for item in model.modules() if hasattr(item, "batch_first")), None)
         if attention is None or attention.batch_first:
             return "padding", lambda hidden, mask: model(hidden, src_key_padding_mask=mask)
-        return "padding", lambda hidden, mask: model(
-            hidden.transpose(0, 1), src_key_padding_mask=mask
-        ).transpose(0, 1)
+
+        def time_major(hidden: Tensor, mask: Tensor) -> Tensor:
+            return model(hidden.transpose(0, 1), src_key_padding_mask=mask).transpose(0, 1)
+
+        return "padding", time_major
 
 
 class _WithoutDropout(TorchFunctionMode):

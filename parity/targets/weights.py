@@ -10,6 +10,7 @@ from bert_parity.fixtures import draws
 from bert_parity.fixtures.fixture import Fixture
 from bert_parity.fixtures.loader import ReadBackError, differing_weights, load_weights
 from bert_parity.fixtures.matching import match_parameters
+from bert_parity.fixtures.parameters import split_name
 from bert_parity.fixtures.recognition import Recogniser, is_outer, parts_of, within_layer
 from bert_parity.parity.arrays import cast
 from bert_parity.parity.probes import with_embeddings
@@ -83,16 +84,12 @@ class Parameters:
 
     def record_gradients(self, run: Run) -> None:
         """A trainable parameter that no gradient reached has a gradient of zero."""
-        small = sum(array.size for array in self._initial.values()) <= _FEW_PARAMETERS
         for binding in self.names.bindings:
             keys = {name: Key.of_parameter(name, BACKWARD, self._depth) for name in binding.canonical}
             first = next(iter(keys.values()))
             if first.layer not in run.differentiated or self._model.is_frozen(binding.name):
                 continue
             gradient = self._model.gradient(binding.name)
-            if binding.name in self._initial and (gradient is None or small):
-                for name, array in binding.split(self._initial[binding.name]).items():
-                    run.writer.write(INITIAL, keys[name]._replace(direction=FORWARD), array)
             for name, array in binding.split(self._or_zeros(run, binding.name, gradient)).items():
                 # A model may hold a parameter under two names, and train only one of them.
                 if gradient is not None or not run.has(keys[name]):
@@ -101,7 +98,29 @@ class Parameters:
             if run.feeds is None and not self._model.is_frozen(name):
                 array = np.atleast_1d(self._or_zeros(run, name, self._model.gradient(name)))
                 run.put(key, array.T if self._model.is_stored_in_out(name) else array)
+
+    def record_initial(self, writer: TraceWriter) -> None:
+        """What the model may be computing with in place of the loaded weights. Call it after a backward run."""
+        small = sum(array.size for array in self._initial.values()) <= _FEW_PARAMETERS
+        for layer in range(self._depth if self._initial else 0):
+            bindings = [item for item in self.names.bindings if split_name(item.canonical[0])[0] == layer]
+            unused = [item.name for item in bindings if self._model.gradient(item.name) is None]
+            values = self._initial | self._stand_ins(layer, unused)
+            for binding in (item for item in bindings if small or item.name in unused):
+                for name, array in binding.split(values[binding.name]).items():
+                    writer.write(INITIAL, Key.of_parameter(name, FORWARD, self._depth), array)
         self._initial = {}
+
+    def _stand_ins(self, layer: int, unused: list[str]) -> dict[str, np.ndarray]:
+        """A layer's other tensors, where they pair off by shape with its unused parameters."""
+        strays = self._model.stray_arrays(self.names.layer_path(layer)) if unused else []
+        paired: dict[str, np.ndarray] = {}
+        for shape in {self._model.shapes[name] for name in unused}:
+            names = [name for name in unused if self._model.shapes[name] == shape]
+            arrays = [array for array in strays if array.shape == shape and array.dtype.kind in "fV"]
+            if len(names) == len(arrays):
+                paired.update(zip(names, arrays, strict=True))
+        return paired
 
     def _or_zeros(self, run: Run, name: str, gradient: np.ndarray | None) -> np.ndarray:
         return run.given(np.zeros(self._model.shapes[name], np.float32)) if gradient is None else gradient

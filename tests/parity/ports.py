@@ -72,7 +72,7 @@ def _operations(name):
             matrix=lambda weight: weight.T,  # As [in, out].
             cast=lambda x, like: x.to(like.dtype),
             array=lambda array, like: lib.tensor(array, dtype=like.dtype, device=like.device),
-            numpy=lambda x: x.detach().cpu().numpy(),
+            numpy=lambda x: x.detach().cpu().float().numpy(),
             tanh_gelu=lambda x: functional.gelu(x, approximate="tanh"),
         )
     return SimpleNamespace(

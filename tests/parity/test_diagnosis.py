@@ -131,6 +131,26 @@ def test_a_fault_just_after_a_module_is_named(small):
     assert causes(check(build, fixture=small, device="cpu").targets[0]) == [(1, "bias-missing")]
 
 
+def test_weights_that_loading_never_reaches_are_named(framework, small):
+    def build(config):
+        model = port(framework)(config)
+        layer = model.layer[1]
+        layer.hidden_copy = [type(layer.output.dense)(config.intermediate_size, config.hidden_size)]
+        layer.output.dense.forward = lambda x: layer.hidden_copy[0](x)
+        return model
+
+    assert causes(check(build, fixture=small, device="cpu").targets[0]) == [(1, "weights-not-loaded")]
+
+
+def test_dropout_with_the_same_mask_each_time_is_named(small):
+    class Encoder(port(faults={1: "dropout-attention"})):
+        def forward(self, x, mask):
+            pytest.importorskip("torch").manual_seed(0)
+            return super().forward(x, mask)
+
+    assert causes(check(Encoder, fixture=small, device="cpu").targets[0]) == [(1, "dropout-active")]
+
+
 def test_a_hook_of_the_users_belongs_to_its_layer(small):
     def build(config):
         model = port()(config)

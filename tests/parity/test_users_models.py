@@ -97,6 +97,17 @@ def test_wrong_options_of_torchs_encoder_are_named(run, options, cause):
     }
 
 
+def test_a_compiled_model_is_checked_as_compiled(run):
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph.forward
+
+    assert run(lambda config: torch.compile(torch_encoder(config), backend=backend, fullgraph=True)).passed
+    assert graphs
+
+
 def test_a_layer_left_in_training_mode_is_named(run):
     def build(config):
         encoder = torch_encoder(config)
