@@ -133,9 +133,9 @@ def _goals(model: str, lengths: str, training: bool) -> list[Goal]:
     if lengths == "wikipedia" and required:
         goals += [
             Goal(
-                "Layer training step, padded input, against compiled Hugging Face",
+                "Layer training step, against compiled Hugging Face",
                 2.5,
-                PADDED,
+                OURS,
                 (COMPILED_HUGGING_FACE,),
             ),
             Goal(

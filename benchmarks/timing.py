@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 ROUNDS = 7
-SAMPLE_MS = 25.0
+SAMPLE_MS = 50.0  # long enough for the card's power control to settle
 _CALLS_PER_GRAPH = 10
 
 Step = Callable[[], Any]

@@ -34,6 +34,10 @@ def recording(callback: Callback) -> Iterator[None]:
         _callbacks.remove(callback)
 
 
+def is_recording() -> bool:
+    return bool(_callbacks)
+
+
 def observer(ctx: Context, layer: int, direction: str, sequences: Sequences) -> Observer | None:
     """What reports one pass of one layer, if anybody is recording."""
     if not _callbacks:

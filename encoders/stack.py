@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
@@ -23,8 +23,10 @@ from bert_parity.encoders.operation import (
     gradient_for,
 )
 from bert_parity.encoders.packing import Packing
-from bert_parity.encoders.recording import observer
+from bert_parity.encoders.recording import is_recording, observer
 from bert_parity.kernels.buffer import Buffer
+from bert_parity.kernels.context import Context
+from bert_parity.kernels.dropout import SITES, site
 
 Convention = Literal["either", "keep", "additive", "offsets", "packed"]
 """What the second argument of a call is.
@@ -69,7 +71,21 @@ class EncoderLayer(LayerSpec, Operation):
         )
         return _without_dropout(self) if call.key is None else self, LayerWeights(*weights), batch, x
 
+    def _repeat(self, call: Call, what: Hashable, run: _Pass, inputs: Buffers) -> Buffers:
+        """`run(self, call, inputs)`. On a device, all the layers of a stack share one script of launches."""
+        if call.ctx.device is None or is_recording():
+            return run(self, call, inputs)
+        first = _as_first_layer(self)
+
+        def run_first(ctx: Context, buffers: Buffers, key: Any) -> Buffers:
+            return run(first, call._replace(ctx=ctx, key=key), buffers)
+
+        return call.ctx.repeat(run_first, (first, what), inputs, call.key, site(self.index, SITES[0]))
+
     def forward(self, call: Call, inputs: Buffers) -> Sequence[Buffer]:
+        return self._repeat(call, call.save, EncoderLayer._forward, inputs)
+
+    def _forward(self, call: Call, inputs: Buffers) -> Sequence[Buffer]:
         spec, weights, batch, x = self._prepare(call, inputs)
         observe = None if call.repeated else observer(call.ctx, self.index, "forward", batch.sequences)
         save = call.save and not self.recompute
@@ -79,11 +95,21 @@ class EncoderLayer(LayerSpec, Operation):
     def backward(
         self, call: Call, inputs: Buffers, saved: Buffers, d_results: Buffers, wanted: Wanted
     ) -> Buffers:
+        def run(operation: EncoderLayer, call: Call, buffers: Buffers) -> Buffers:
+            return operation._backward(
+                call, buffers[: len(inputs)], buffers[len(inputs) : -1], buffers[-1], wanted
+            )
+
+        return self._repeat(call, tuple(wanted), run, [*inputs, *saved, d_results[0]])
+
+    def _backward(
+        self, call: Call, inputs: Buffers, saved: Buffers, d_out: Buffer, wanted: Wanted
+    ) -> Buffers:
         ctx = call.ctx
         spec, weights, batch, x = self._prepare(call, inputs)
         if self.recompute:
             saved = layer.layer_forward(ctx, spec, weights, batch, x, save=True)[1] or ()
-        d_out = as_rows(ctx, "the output's gradient", d_results[0], self.dtype)
+        d_out = as_rows(ctx, "the output's gradient", d_out, self.dtype)
         observe = observer(ctx, self.index, "backward", batch.sequences)
         d_x, d_weights = layer.layer_backward(
             ctx, spec, weights, batch, x, Saved(*saved), d_out, dtypes=wanted[3:], observe=observe
@@ -99,6 +125,14 @@ class EncoderLayer(LayerSpec, Operation):
                 math.prod(shape[:-1]), shape[-1], intermediate, self.heads, self.dtype
             )
         return [Layout(shape, self.dtype), *(Layout(*layout) for layout in saved)]
+
+
+_Pass = Callable[[EncoderLayer, Call, Buffers], Buffers]
+
+
+@functools.cache
+def _as_first_layer(operation: EncoderLayer) -> EncoderLayer:
+    return replace(operation, index=0)
 
 
 @functools.cache

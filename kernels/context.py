@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import copy
+import functools
+from collections.abc import Callable, Hashable
 from typing import Concatenate, ParamSpec
 
 import numpy as np
@@ -11,8 +13,15 @@ from bert_parity.kernels.backends import backend_name
 from bert_parity.kernels.buffer import NUMPY_DTYPES, Buffer
 from bert_parity.kernels.cuda import staging
 from bert_parity.kernels.cuda.runtime import Allocator, Queue
+from bert_parity.kernels.cuda.script import Buffers, DryQueue, Script
 
 _Arguments = ParamSpec("_Arguments")
+Key = int | Buffer | None
+
+
+@functools.lru_cache(maxsize=256)
+def _script_slot(*description: Hashable) -> list[Script]:
+    return []
 
 
 def allocate_with_numpy(shape: tuple[int, ...], dtype: str) -> Buffer:
@@ -55,19 +64,43 @@ class Context:
         else:
             on_cuda(self._queue, *inputs, **outputs)
 
+    def repeat(
+        self,
+        run: Callable[[Context, Buffers, Key], Buffers],
+        settings: Hashable,
+        inputs: Buffers,
+        key: Key = None,
+        first_site: int = 0,
+    ) -> Buffers:
+        """`run(self, inputs, key)` on a device, at a fraction of its cost to the host once a shape is known.
+
+        `run` must only call ops, and return distinct buffers that they allocated. All that it depends on,
+        but for its arguments, belongs in `settings`. `first_site` is added to its dropout sites.
+        """
+        assert self._queue is not None and self.device is not None
+        layouts = [x and (x.shape, x.dtype, x.strides, x.device, x.pointer % 16) for x in inputs]
+        key_layout = (key.shape, key.dtype, key.device) if isinstance(key, Buffer) else key is None
+        slot = _script_slot(settings, self.backend, self.device, key_layout, *layouts)
+        if not slot:
+            dry = copy.copy(self)
+            dry._queue = notes = DryQueue(self._queue, inputs, key)
+            dry.empty = notes.empty
+            slot.append(Script(notes, run(dry, notes.inputs, notes.key)))
+        return slot[0].run(self._queue, inputs, key, first_site)
+
     def download(self, buffer: Buffer) -> np.ndarray:
         """A NumPy copy of a contiguous buffer. On a device, this waits for the stream."""
         if self._queue is None or buffer.device is None:
             return buffer.array().copy()
-        copy = allocate_with_numpy(buffer.shape, buffer.dtype)
-        self._queue.copy(copy, buffer)
-        return copy.owner
+        result = allocate_with_numpy(buffer.shape, buffer.dtype)
+        self._queue.copy(result, buffer)
+        return result.owner
 
     def upload(self, array: np.ndarray) -> Buffer:
         """A copy of `array` in the framework's memory. On a device, this waits for the stream."""
-        copy = self.empty(array.shape, array.dtype.name)
+        result = self.empty(array.shape, array.dtype.name)
         if self._queue is None or self.device is None:
-            copy.array()[...] = array
+            result.array()[...] = array
         else:
-            self._queue.copy(copy, Buffer.of(np.ascontiguousarray(array)))
-        return copy
+            self._queue.copy(result, Buffer.of(np.ascontiguousarray(array)))
+        return result

@@ -13,6 +13,8 @@ CHUNK = 8
 DTYPE_CODES = {name: code for code, name in enumerate(NUMPY_DTYPES)}
 
 _DROPOUT_DRAW = struct.Struct("=3QI")
+SITE_AFTER_KEY = {True: 3, False: 2}
+"""64-bit words from a dropout key to its site, by whether the key is a pointer."""
 _DROPOUT_RATE = struct.Struct("=I2f8I")
 _EPILOGUE_POINTERS = struct.Struct("=3Q")
 _EPILOGUE_SHAPE = struct.Struct("=2i")

@@ -19,7 +19,7 @@ _HEADS = struct.Struct("=Q2i")
 _TABLES = struct.Struct("=5Q4q")
 _SIZES = struct.Struct("=5ifQ")
 _EXCHANGE_BYTES = 2 * 1280
-_FUSED_SHARED = 216 * 1024
+_FUSED_SHARED = 224 * 1024
 _FUSED_NEAR_STEPS = 8
 _FUSED_LONGEST_MEAN = 1024
 
@@ -118,9 +118,8 @@ class _Problem:
         self.variant = _Variant(hopper, dtype, size, aligned, bool(scores.mask), bool(scores.dropout))
         self.tensors = b""
         if hopper:
-            self.tensors = b"".join([heads_map(queue, heads) for heads in inputs]).ljust(4 * MAP_BYTES, b"\0")
-        for group in (inputs, results):
-            self.tensors += b"".join(map(_pack_heads, group)).ljust(4 * _HEADS.size, b"\0")
+            self.tensors = b"".join([heads_map(queue, heads) for heads in inputs]).ljust(5 * MAP_BYTES, b"\0")
+        self.tensors += b"".join(map(_pack_heads, inputs + results)).ljust(8 * _HEADS.size, b"\0")
 
     def _parameters(
         self, tiles: int, streamed: Sequences, delta: Buffer | None, scratch: Buffer | None
@@ -179,9 +178,8 @@ def backward(
     d_key: Heads,
     d_value: Heads,
 ) -> None:
-    inputs = query, key, value, *split_heads(d_context, query.count)
-    results = *split_heads(context, query.count), d_query, d_key, d_value
-    problem = _Problem(queue, inputs, results, scores, statistics)
+    inputs = query, key, value, *split_heads(context, query.count), *split_heads(d_context, query.count)
+    problem = _Problem(queue, inputs, (d_query, d_key, d_value), scores, statistics)
     delta = queue.empty(statistics.shape[:2], "float32")
     variant = problem.variant
     if variant.hopper and not variant.masked and scores.keys == scores.queries:

@@ -66,7 +66,7 @@ extern "C" __global__ void __launch_bounds__(GROUPS * 128, BLOCKS) attention_for
   float2* statistics = p.statistics + i64(work.head) * p.query_rows + work.row;
   if (work.other_rows <= 0) {
     if (threadIdx.x < min(work.rows, GROUPS * kTile)) statistics[threadIdx.x] = Softmax::absent();
-    return clear_rows(p.context, work);
+    return clear_rows(p.inputs[kContext], work);
   }
   Engine<GROUPS, 1, STAGES> engine(p, work, {kQuery}, kKey, kValue);
   if (!engine.has_rows()) return;
@@ -99,5 +99,5 @@ extern "C" __global__ void __launch_bounds__(GROUPS * 128, BLOCKS) attention_for
     const int row = row_of(2 * half);
     if (row < work.rows && lane_index() % 4 == 0) statistics[row] = Softmax::statistics(online.shifts[half], sum);
   }
-  store_rows(p.context, work, context, factors[0], factors[1]);
+  store_rows(p.inputs[kContext], work, context, factors[0], factors[1]);
 }

@@ -23,16 +23,24 @@ struct Shared {
   Box keys[kKeySlots][2];           // K, V
   Box queries[kStages][2];          // Q, dO
   Box d_scores[2][kPassTiles];      // [key][query], for two steps in turn
+  Box context;                      // O, for delta
   QueryFacts facts[kStages];
   KeepWords keep[kStages][kPassTiles];
   u64 keys_full[kKeySlots], keys_empty[kKeySlots];
-  u64 stage_full[kStages], stage_empty[kStages];
+  u64 stage_loaded[kStages], stage_full[kStages], stage_empty[kStages];
   u64 d_scores_full[2], d_scores_empty[2];
 };
-static_assert(sizeof(Shared) == 216 * 1024, "attention.py reserves this much");
+static_assert(sizeof(Shared) == 224 * 1024, "attention.py reserves this much");
 
 DEVICE Shared& shared() { return *reinterpret_cast<Shared*>(shared_memory); }
 DEVICE Barrier barrier(u64& word) { return {shared_address(&word)}; }
+// row_of(0) within the warpgroup. Reading the thread's number anew is cheaper than a register kept for it.
+DEVICE int own_row() {
+  u32 thread;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
+  return thread / 32 % 4 * 16 + thread % 32 / 4;
+}
+
 DEVICE int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
 
 // Up to four key tiles of one head of one sequence.
@@ -72,62 +80,81 @@ struct Producer {
   const bool leads = warp_index() % 4 == 0;
   Cursor<kStages> cursor;
 
-  DEVICE void fetch_pair(Box (&boxes)[2], u64& full, Input first, Input second, const Pass& pass, int tile) const {
-    if (!elect_one()) return;
-    barrier(full).expect(2 * kBoxBytes);
-    p.maps[first].load_head(shared_address(boxes), barrier(full), pass.head, pass.row + tile * kTile, pass.length - tile * kTile);
-    p.maps[second].load_head(shared_address(boxes + 1), barrier(full), pass.head, pass.row + tile * kTile, pass.length - tile * kTile);
+  DEVICE void fetch(Box& box, Barrier done, Input input, const Pass& pass, int tile) const {
+    p.maps[input].load_head(shared_address(&box), done, pass.head, pass.row + tile * kTile, pass.length - tile * kTile);
   }
 
   DEVICE void fetch_keys(const Pass& pass, int first, int end) const {
 #pragma unroll 1
     for (int tile = first; leads && tile < min(end, pass.tiles()); ++tile) {
       const int slot = pass.slot(tile);
+      const Barrier full = barrier(shared().keys_full[slot]);
       barrier(shared().keys_empty[slot]).wait(pass.slot_parity(tile) ^ 1);
-      fetch_pair(shared().keys[slot], shared().keys_full[slot], kKey, kValue, pass, pass.first_tile + tile);
+      if (!elect_one()) continue;
+      full.expect(2 * kBoxBytes);
+      fetch(shared().keys[slot][0], full, kKey, pass, pass.first_tile + tile);
+      fetch(shared().keys[slot][1], full, kValue, pass, pass.first_tile + tile);
     }
   }
 
-  // Two threads share a query. The first pass sums its delta, and leaves it for the others.
-  DEVICE void write_facts(const Pass& pass, int step) const {
-    const int query = step * kTile + thread / 2, row = pass.row + query;
+  DEVICE void fetch_queries(const Pass& pass, int step) const {
+    const Barrier loaded = barrier(shared().stage_loaded[cursor.stage]);
+    loaded.expect((pass.first_tile == 0 ? 3 : 2) * kBoxBytes);
+    if (pass.first_tile == 0) fetch(shared().context, loaded, kContext, pass, step);
+    fetch(shared().queries[cursor.stage][1], loaded, kContextGradient, pass, step);
+    fetch(shared().queries[cursor.stage][0], loaded, kQuery, pass, step);
+    // This warpgroup will wait for the next two, so they start their way from memory now.
+    const int next = (step + 1) * kTile;
+    if (pass.first_tile > 0 || next >= pass.length) return;
+    p.maps[kContext].prefetch_head(pass.head, pass.row + next, pass.length - next);
+    p.maps[kContextGradient].prefetch_head(pass.head, pass.row + next, pass.length - next);
+    p.maps[kQuery].prefetch_head(pass.head, pass.row + next, pass.length - next);
+  }
+
+  // Two threads share a query's sum.
+  DEVICE float sum_delta() const {
+    barrier(shared().stage_loaded[cursor.stage]).wait(cursor.parity);
+    float sum = 0.f;
+#pragma unroll 2
+    for (int i = 0; i < 4; ++i) {
+      const u32 at = swizzled(thread / 2, thread % 2 * 4 + i);
+      sum += add_dot(0.f, load_whole_chunk(shared().context.bytes + at), load_whole_chunk(shared().queries[cursor.stage][1].bytes + at));
+    }
+    asm volatile("bar.sync 1, 128;" ::: "memory");  // before the next step's copy overwrites the context
+    return sum_lanes<2>(sum) * p.dropout.keep_rate;
+  }
+
+  // Of a query's two threads, the even one supplies its shift and the odd one its delta, which the first
+  // pass sums and leaves for the others.
+  DEVICE void fill_stage(const Pass& pass, int step, const AttentionDropout& dropout) const {
+    const int query = step * kTile + thread / 2;
     const bool exists = query < pass.length, odd = thread % 2;
-    const i64 at = i64(pass.head) * p.query_rows + row;
+    const i64 at = i64(pass.head) * p.query_rows + pass.row + query;
     float fact = odd ? 0.f : infinity();
     if (exists && (!odd || pass.first_tile > 0)) fact = *(odd ? p.delta + at : &p.statistics[at].x);
-    if (pass.first_tile == 0) {
-      const Element* context = p.context.at(row, pass.head) + odd * kChunk;
-      const Element* gradient = p.inputs[kContextGradient].at(row, pass.head) + odd * kChunk;
-      if (query + kTile < pass.length) prefetch_to_l2(odd ? p.context.at(row + kTile, pass.head) : p.inputs[kContextGradient].at(row + kTile, pass.head));
-      float sum = 0.f;
+    barrier(shared().stage_empty[cursor.stage]).wait(cursor.parity ^ 1);
+    if (leads && elect_one()) fetch_queries(pass, step);
 #pragma unroll 1
-      for (int column = 0; column < HEAD_SIZE; column += 4 * kChunk) {
-        const Chunk a = load_chunk(context + column, exists), b = load_chunk(context + column + 2 * kChunk, exists);
-        const Chunk c = load_chunk(gradient + column, exists), d = load_chunk(gradient + column + 2 * kChunk, exists);
-        sum = add_dot(add_dot(sum, a, c), b, d);
-      }
-      sum = sum_lanes<2>(sum) * p.dropout.keep_rate;
-      if (odd) fact = sum;
-      if (odd && exists && !pass.is_last()) p.delta[at] = sum;
+    for (int tile = 0; DROPOUT && tile < pass.tiles(); ++tile)
+      shared().keep[cursor.stage][tile].set(thread, dropout.draw(p.dropout, step * 4 + thread / 32, pass.first_tile + tile, lane_index()));
+    if (pass.first_tile == 0) {
+      const float delta = sum_delta();
+      if (odd) fact = delta;
+      if (odd && exists && !pass.is_last()) p.delta[at] = delta;
     }
     QueryFacts& facts = shared().facts[cursor.stage];
     if (odd) facts.set_delta(thread / 2, fact);
     else facts.set_statistics(thread / 2, {fact, 1.f});
+    barrier(shared().stage_full[cursor.stage]).arrive();
   }
 
   DEVICE void run() {
     for_each_pass(p, [&](const Pass& pass) {
       const AttentionDropout dropout(p.dropout, pass.sequence, pass.head);
       fetch_keys(pass, 0, 2);
-      for (int step = 0; step < pass.steps(); ++step, cursor.advance()) {
-        u64& full = shared().stage_full[cursor.stage];
-        barrier(shared().stage_empty[cursor.stage]).wait(cursor.parity ^ 1);
-        if (leads) fetch_pair(shared().queries[cursor.stage], full, kQuery, kContextGradient, pass, step);
 #pragma unroll 1
-        for (int tile = 0; DROPOUT && tile < pass.tiles(); ++tile)
-          shared().keep[cursor.stage][tile].set(thread, dropout.draw(p.dropout, step * 4 + thread / 32, pass.first_tile + tile, lane_index()));
-        write_facts(pass, step);
-        barrier(full).arrive();
+      for (int step = 0; step < pass.steps(); ++step, cursor.advance()) {
+        fill_stage(pass, step, dropout);
         // These two slots are the last pass's until it ends, so the first step must not wait for them.
         if (step == 0) fetch_keys(pass, 2, kPassTiles);
       }
@@ -171,9 +198,10 @@ struct Consumer {
     // A key past the end is zero, but its probability may have overflowed, and dQ sums over the keys.
     const int remaining = pass.length - (pass.first_tile + tile) * kTile;
     if (remaining < kTile) {
+      const int rows_left = remaining - own_row();
 #pragma unroll
       for (int i = 0; i < Weights::kWords; ++i)
-        if (i % 2 * 8 >= remaining - row_of(0) % kTile) d_scores.words[i] = 0;
+        if (i % 2 * 8 >= rows_left) d_scores.words[i] = 0;
     }
     start_product(sums.d_value, kept.words, queries + kBoxBytes);
     start_product(sums.d_key, d_scores.words, queries);
@@ -187,7 +215,7 @@ struct Consumer {
   static DEVICE void store_tile(const Heads& heads, const Pass& pass, int tile, const HeadSums& sums, float factor) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int position = tile * kTile + row_of(2 * half) % kTile;
+      const int position = tile * kTile + own_row() + 8 * half;
       store_row(position < pass.length ? heads.at(pass.row + position, pass.head) : nullptr, sums, half, factor);
     }
   }
@@ -197,6 +225,14 @@ struct Consumer {
     const u32 last = turn - 1;
     HeadSums d_query;
     barrier(shared().d_scores_full[last % 2]).wait(last / 2 % 2);
+    // Scratch has kNearSteps tiles for each block, then one for each query tile and head.
+    const i64 far = i64(pass.row / kTile + pass.sequence + step) * p.heads + pass.head;
+    const i64 index = step < kNearSteps ? blockIdx.x * kNearSteps + step : gridDim.x * kNearSteps + far;
+    float4* scratch = p.scratch + index * (kTile * kTile / 4) + threadIdx.x % 128;
+    float4 earlier[8];
+#pragma unroll
+    for (int i = 0; i < 8; ++i) earlier[i] = pass.first_tile > 0 ? scratch[128 * i] : float4{};
+
     int tile = 0;
 #pragma unroll 1
     do {
@@ -207,14 +243,6 @@ struct Consumer {
       for (int k = 0; k < 4; ++k) wgmma(d_query, a, b, k, tile > 0 || k > 0);
       wgmma_commit();
     } while (++tile < pass.tiles());
-
-    // Scratch has kNearSteps tiles for each block, then one for each query tile and head.
-    const i64 far = i64(pass.row / kTile + pass.sequence + step) * p.heads + pass.head;
-    const i64 index = step < kNearSteps ? blockIdx.x * kNearSteps + step : gridDim.x * kNearSteps + far;
-    float4* scratch = p.scratch + index * (kTile * kTile / 4) + threadIdx.x % 128;
-    float4 earlier[8];
-#pragma unroll
-    for (int i = 0; i < 8; ++i) earlier[i] = pass.first_tile > 0 ? __ldcg(scratch + 128 * i) : float4{};
     finish_products<0>(d_query);
     release(shared().d_scores_empty[last % 2]);
 
@@ -223,7 +251,7 @@ struct Consumer {
     for (int i = 0; i < 32; ++i) total[i] = d_query[i] + (&earlier[i / 4].x)[i % 4];
     if (pass.is_last()) return store_tile(p.d_query, pass, step, total, p.scale * p.dropout.scale);
 #pragma unroll
-    for (int i = 0; i < 8; ++i) __stcg(scratch + 128 * i, {total[4 * i], total[4 * i + 1], total[4 * i + 2], total[4 * i + 3]});
+    for (int i = 0; i < 8; ++i) scratch[128 * i] = {total[4 * i], total[4 * i + 1], total[4 * i + 2], total[4 * i + 3]};
   }
 
   DEVICE void run_pass(const Pass& pass) {
@@ -232,6 +260,7 @@ struct Consumer {
     finish_products<0>(sums[0].d_key, sums[0].d_value, sums[1].d_key, sums[1].d_value);  // zeroed here, and not under a product
     for (int step = 0;; ++step, ++turn, cursor.advance()) {
       if (step < pass.steps()) {
+        barrier(shared().stage_loaded[cursor.stage]).wait(cursor.parity);
         barrier(shared().stage_full[cursor.stage]).wait(cursor.parity);
         if (near < pass.tiles()) work_on_tile<true>(pass, near, sums[0]);
         else await_free_d_scores();
@@ -280,7 +309,8 @@ extern "C" __global__ void __launch_bounds__(384, 1) attention_fused_gradient(co
   if (threadIdx.x == 0) {
     init_barriers(shared().keys_full, 1);
     init_barriers(shared().keys_empty, 8);
-    init_barriers(shared().stage_full, 1 + 128);
+    init_barriers(shared().stage_loaded, 1);
+    init_barriers(shared().stage_full, 128);
     init_barriers(shared().stage_empty, 8);
     init_barriers(shared().d_scores_full, 256);
     init_barriers(shared().d_scores_empty, 4);

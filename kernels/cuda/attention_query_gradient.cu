@@ -14,7 +14,7 @@ DEVICE float delta_share(const Parameters& p, int row, int head, bool exists) {
 #pragma unroll
   for (int first = 0; first < kHeadColumns; first += 4 * kChunk) {
     const int column = first + lane_index() % 4 * kChunk, remaining = exists ? HEAD_SIZE - column : 0;
-    sum = add_dot(sum, load_chunk(p.context.at(row, head) + column, remaining),
+    sum = add_dot(sum, load_chunk(p.inputs[kContext].at(row, head) + column, remaining),
                   load_chunk(p.inputs[kContextGradient].at(row, head) + column, remaining));
   }
   return sum;

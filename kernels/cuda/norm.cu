@@ -139,15 +139,6 @@ struct BackwardRow {
   }
 };
 
-DEVICE void prefetch_row(const BackwardParameters& p, i64 row) {
-  constexpr int kLine = 128 / sizeof(Element);
-#pragma unroll
-  for (int first = 0; first < WIDTH; first += kTeam / 2 * kLine) {
-    const int column = first + threadIdx.x % kTeam / 2 * kLine;
-    if (column < WIDTH) prefetch_to_l2((threadIdx.x % 2 ? p.d_out : p.summed) + row * WIDTH + column);
-  }
-}
-
 // Adds the teams' sums, in order, and writes this block's row of `partials`.
 DEVICE void store_partials(float* partials, const Floats (&sums)[kChunks]) {
   __shared__ float shares[kTeams][kTeam * kChunk];
@@ -196,9 +187,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) norm_backward(const __g
       }
     }
     if (row + stride < real_rows) next.load(p, row + stride);
-#ifndef NO_PREFETCH
-    if (row + 2 * stride < real_rows) prefetch_row(p, row + 2 * stride);
-#endif
     const float offset = row_mean(sum) * inverse, tilt = row_mean(along) * inverse;
 #pragma unroll
     for (int chunk = 0; chunk < kChunks; ++chunk) {

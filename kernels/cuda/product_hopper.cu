@@ -141,19 +141,22 @@ struct Product {
         if (down < epilogue.rows && across < epilogue.columns) prefetch_to_l2(operand + i64(down) * epilogue.columns + across);
       }
     }
-    staged.wait(staging_parity);
-    staging_parity ^= 1;
 #pragma unroll 1
     for (; index < kPieces; index += kFinishers) {
+      const Piece piece = next;
+      const bool last = index + kFinishers >= kPieces;
+      if (!last) next = start(index + kFinishers);
+      // Only the first piece has to wait. But the wait is a loop, and without one here the assembler sinks
+      // those loads below the arithmetic that should hide them.
+      staged.wait(staging_parity);
       const u8* source = shared_memory + Pipeline::kBytes + index % kPartBoxes * kStripBytes + index / kPartBoxes * Piece::kRows * 128;
       Chunk chunks[4];
 #pragma unroll
       for (int i = 0; i < 4; ++i) chunks[i] = load_whole_chunk(source + swizzled(Piece::lane_row() + i * Piece::kDown, Piece::lane_chunk()));
-      const Piece piece = next;
-      if (index + kFinishers < kPieces) next = start(index + kFinishers);
-      else drained.arrive();
+      if (last) drained.arrive();
       piece.finish(epilogue, chunks, key);
     }
+    staging_parity ^= 1;
   }
 
   DEVICE void finish() {

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -128,21 +128,34 @@ def _raw_kernel(kernel: Kernel, device: int) -> Any:
             f"{kernel.entry} needs {kernel.shared} bytes of shared memory in this dtype and size, "
             f"but CUDA device {device} has {limit}; use float16 or bfloat16"
         )
-    loaded = load_program(kernel.program, device).get_function(kernel.entry)
-    loaded.max_dynamic_shared_size_bytes = kernel.shared
+    with on_device(device):
+        loaded = load_program(kernel.program, device).get_function(kernel.entry)
+        loaded.max_dynamic_shared_size_bytes = kernel.shared
     return loaded
 
 
 @functools.cache
-def _prepare(kernels: tuple[Kernel, ...], device: int) -> None:
-    with on_device(device):
-        for kernel in kernels:
-            _raw_kernel(kernel, device)
-
-
-@functools.cache
 def _by_value(size: int) -> np.dtype[Any]:
-    return np.dtype([("bytes", np.uint8, size)])
+    """The dtype under which CuPy passes a struct of so many bytes, and its tail padding."""
+    return np.dtype([("bytes", np.uint8, size + -size % _WIDEST_ALIGNMENT)])
+
+
+class Launch(NamedTuple):
+    """A loaded kernel with its grid, and where its one struct lies among the bytes of several."""
+
+    function: Any
+    grid: tuple[int]
+    block: tuple[int]
+    shared: int
+    layout: np.dtype[Any]
+    offset: int
+
+    @staticmethod
+    def of(kernel: Kernel, blocks: int, device: int, offset: int, size: int) -> Launch:
+        if blocks >= 2**31:
+            raise ValueError(f"the tensors are too large: {kernel.entry} would need {blocks} blocks")
+        function = _raw_kernel(kernel, device)
+        return Launch(function, (blocks,), (kernel.threads,), kernel.shared, _by_value(size), offset)
 
 
 class Queue:
@@ -159,23 +172,25 @@ class Queue:
 
     def launch(self, kernel: Kernel, blocks: int, parameters: bytes) -> None:
         """Queue a kernel. Each takes one struct by value, whose bytes are `parameters`."""
-        if blocks == 0:
-            return
-        if blocks >= 2**31:
-            raise ValueError(f"the tensors are too large: {kernel.entry} would need {blocks} blocks")
+        if blocks:
+            launch = Launch.of(kernel, blocks, self.device, 0, len(parameters))
+            self.launch_all((launch,), parameters.ljust(launch.layout.itemsize, b"\0"))
+
+    def launch_all(self, launches: Sequence[Launch], parameters: bytes | bytearray) -> None:
         with on_device(self.device):
-            parameters += bytes(-len(parameters) % _WIDEST_ALIGNMENT)  # the struct's tail padding
-            _raw_kernel(kernel, self.device)(
-                (blocks,),
-                (kernel.threads,),
-                (np.frombuffer(parameters, _by_value(len(parameters))),),
-                shared_mem=kernel.shared,
-                stream=_stream(self.stream, self.device),
-            )
+            stream = _stream(self.stream, self.device)
+            for function, grid, block, shared, layout, offset in launches:
+                argument = np.frombuffer(parameters, layout, 1, offset)
+                function(grid, block, (argument,), shared_mem=shared, stream=stream)
+
+    def derive(self, make: Callable[[int], bytes], pointer: int, size: int) -> bytes:
+        """`make(pointer)`: `size` bytes of a struct that hold an address in a form of their own."""
+        return make(pointer)
 
     def prepare(self, *kernels: Kernel) -> None:
         """Compile and load kernels that a later call may need."""
-        _prepare(kernels, self.device)
+        for kernel in kernels:
+            _raw_kernel(kernel, self.device)
 
     def copy(self, target: Buffer, source: Buffer) -> None:
         """Copy between host and device in stream order, and wait for it."""

@@ -16,7 +16,7 @@ MAP_BYTES = 128
 # A map is a pure function of these numbers, and caching allocators hand out the same addresses every step.
 @functools.lru_cache(maxsize=8192)
 def _encode(
-    device: int, pointer: int, sizes: tuple[int, ...], strides: tuple[int, ...], box: tuple[int, ...]
+    device: int, sizes: tuple[int, ...], strides: tuple[int, ...], box: tuple[int, ...], pointer: int
 ) -> bytes:
     from cuda.bindings import driver
 
@@ -39,9 +39,13 @@ def _encode(
     return ctypes.string_at(encoded.getPtr(), MAP_BYTES)
 
 
+def _map(queue: Queue, pointer: int, *layout: tuple[int, ...]) -> bytes:
+    return queue.derive(functools.partial(_encode, queue.device, *layout), pointer, MAP_BYTES)
+
+
 def matrix_map(queue: Queue, matrix: Buffer) -> bytes:
     rows, columns = matrix.shape
-    return _encode(queue.device, matrix.pointer, (columns, rows), (2 * columns,), (BOX, BOX))
+    return _map(queue, matrix.pointer, (columns, rows), (2 * columns,), (BOX, BOX))
 
 
 def heads_map(queue: Queue, heads: Heads) -> bytes:
@@ -57,4 +61,4 @@ def heads_map(queue: Queue, heads: Heads) -> bytes:
         return bytes(MAP_BYTES)
     base = heads.buffer.pointer + 2 * (heads.offset - BOX * width)
     sizes, strides = (BOX, heads.count, BOX, rows + 1), (2 * heads.stride, 2 * width, 2 * width)
-    return _encode(queue.device, base, sizes, strides, (BOX, 1, BOX, 1))
+    return _map(queue, base, sizes, strides, (BOX, 1, BOX, 1))

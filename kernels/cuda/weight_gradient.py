@@ -81,7 +81,9 @@ def _launch_hopper(queue: Queue, layers: list[_Layer]) -> None:
         parameters = maps[0] + maps[-1] + results[0] + results[-1] + _TILES.pack(tiles[0], sum(tiles))
         source = program("weight_gradient_hopper", **element_macros(layers[0].x.dtype, aligned=True))
         kernel = Kernel(source, "weight_gradient", 352, _HOPPER_SHARED)
-        queue.launch(kernel, 2 * min(sum(tiles) * splits, clusters), parameters)
+        # Equal waves keep the tiles that share operands in step, and so those operands in the L2 cache.
+        items = sum(tiles) * splits
+        queue.launch(kernel, 2 * ceil_div(items, ceil_div(items, clusters)), parameters)
     add_partials(queue, *sums)
 
 

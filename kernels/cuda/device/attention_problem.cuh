@@ -22,14 +22,14 @@ struct Heads {
   DEVICE Element* at(i64 row, int head) const { return data + row * row_stride + i64(head) * head_stride; }
 };
 
-enum Input { kQuery, kKey, kValue, kContextGradient };
+enum Input { kQuery, kKey, kValue, kContext, kContextGradient };
 
 struct Parameters {
 #if HOPPER
-  TensorMap maps[4];
+  TensorMap maps[5];
 #endif
-  Heads inputs[4];
-  Heads context, d_query, d_key, d_value;
+  Heads inputs[5];  // forward writes the context
+  Heads d_query, d_key, d_value;
   float2* statistics;        // [heads, query_rows]; see Softmax
   float* delta;              // [heads, query_rows]: sum(d_context * context) * keep rate
   const int4* tiles;         // of the side that the blocks own

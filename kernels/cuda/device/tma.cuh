@@ -31,6 +31,13 @@ struct alignas(64) TensorMap {
     asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {0, %3, %4, %5}], [%2];"
                  ::"r"(target), "l"(this), "r"(done.address), "r"(head), "r"(kBox - count), "r"(row + count) : "memory");
   }
+
+  // The same rows, only as far as the L2 cache.
+  DEVICE void prefetch_head(int head, int row, int remaining) const {
+    const int count = min(remaining, kBox);
+    asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {0, %1, %2, %3}];"
+                 ::"l"(this), "r"(head), "r"(kBox - count), "r"(row + count) : "memory");
+  }
 };
 
 // Where 16-byte chunk `chunk` of row `row` lies in a box.
