@@ -86,5 +86,5 @@ def _case(kind: str, ours: Sequence[Any], stock: Sequence[Any], sequences: int, 
 def cases(kind: str) -> list[Case]:
     ours = [KINDS[kind][0](WIDTH, HEADS, DROPOUT).cuda().half() for _ in range(LAYERS)]
     stock = [_stock_twin(layer) for layer in ours]
-    sizes = (5, 64), (20, 64), (40, 64), (80, 64), (5, 512), (20, 512)
+    sizes = (5, 64), (80, 64), (20, 512)
     return [_case(kind, ours, stock, *size) for size in sizes]

@@ -37,6 +37,7 @@ class Case:
         measure: "eager" times calls with CUDA events, so the host's share counts where it is the limit.
             "graph" times replays of a CUDA graph of the calls. Under "own", a contender is called only in
             the case's turn, and returns its own figures, in `unit`.
+        slow: Contenders of which one call is a whole sample. A case that has any gets fewer rounds.
         unavailable: Peers that could not be set up, and why.
     """
 
@@ -48,6 +49,7 @@ class Case:
     measure: Literal["eager", "graph", "own"] = "eager"
     unit: str = "ms"
     unavailable: dict[str, str] = field(default_factory=dict)
+    slow: tuple[str, ...] = ()
 
 
 def is_peer(name: str) -> bool:

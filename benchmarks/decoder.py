@@ -10,13 +10,13 @@ import cupy
 import torch
 
 from benchmarks.case import OURS, Case, Goal
-from benchmarks.verification import require_close
 from bert_parity.encoders.pytorch import decoder
 from bert_parity.encoders.replacements.decoder_weights import NAMES
 from bert_parity.parity.oracle.arithmetic import Exact, Honest
 from bert_parity.parity.replacements.decoder import Decoder
 from bert_parity.parity.replacements.subject import for_oracle
 from bert_parity.parity.settings import Settings
+from bert_parity.parity.tensors import FORWARD, Key
 from bert_parity.parity.verdict.allowance import expect
 
 LAYERS, HEADS, HEAD_SIZE = 6, 8, 64
@@ -65,22 +65,34 @@ def _case(batch: int, length: int) -> Case:
 
     contenders: dict[str, Callable[[], Any]] = {OURS: ours, EAGER: reference, GRAPHED: _graphed(reference)}
 
+    # Made while the other suites prepare too, since the oracle and the eager reference take seconds.
+    exact, honest = (
+        subject.generate(for_oracle(given, count, "float16", cupy), count, "free")[0]
+        for count in (Exact(), Honest("float16"))
+    )
+    expected = [expect(*pair, "float16") for pair in zip(exact, honest, strict=True)]
+    eager_outputs = reference()
+
     def verify() -> None:
-        exact, honest = (
-            subject.generate(for_oracle(given, count, "float16", cupy), count, "free")[0]
-            for count in (Exact(), Honest("float16"))
-        )
-        expected = [
-            expect(cupy.asarray(a), cupy.asarray(b), "float16") for a, b in zip(exact, honest, strict=True)
-        ]
         for name, generate in contenders.items():
-            require_close(name, generate(), expected)
+            outputs = torch.stack(eager_outputs if name == EAGER else generate()).cpu().numpy()
+            for step, (output, wanted) in enumerate(zip(outputs, expected, strict=True)):
+                comparison = wanted.compare(name, Key(0, FORWARD, "output"), output)
+                if not comparison.passed:
+                    raise AssertionError(f"step {step} of {name} errs by {comparison.ratio:.3g} allowances")
 
     goals = [
         Goal("Decoder, against its eager reference", 5.0, against=(EAGER,)),
         Goal("Decoder, against its reference in a CUDA graph", 1.2, against=(GRAPHED,)),
     ]
-    return Case(f"{LAYERS} layers, batch {batch}, {length} steps", "float16", goals, contenders, verify)
+    return Case(
+        f"{LAYERS} layers, batch {batch}, {length} steps",
+        "float16",
+        goals,
+        contenders,
+        verify,
+        slow=(EAGER,),
+    )
 
 
 def cases(length: str) -> list[Case]:

@@ -37,7 +37,7 @@ def _measure(case: Case) -> Result:
     if case.measure == "own":
         samples = {name: list(measure()) for name, measure in case.contenders.items()}
     else:
-        samples = race(case.contenders, graph=case.measure == "graph")
+        samples = race(case.contenders, case.measure == "graph", case.slow)
     figures = {
         name: {"median": statistics.median(values), "min": min(values), "max": max(values)}
         for name, values in samples.items()
