@@ -155,7 +155,8 @@ class Race:
             loss = loss_of(model.eval(), self.small_batch)
         model.train()
         parameters, groups = dict(model.named_parameters()), {}
-        for name, gradient in zip(parameters, torch.autograd.grad(loss, [*parameters.values()]), strict=True):
+        gradients = torch.autograd.grad(loss, [*parameters.values()], materialize_grads=True)
+        for name, gradient in zip(parameters, gradients, strict=True):
             group = ".".join(name.split(".")[:4]) if ".layer." in name else "the rest"
             groups.setdefault(group, []).append(gradient.flatten())
         return {group: torch.cat(parts).float() for group, parts in groups.items()}

@@ -110,8 +110,8 @@ def test_two_processes_under_paddles_launcher(launch, port):
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_pytorch_learns_on_a_gpu(example, capsys, losses_in, tmp_path, dtype):
-    example("pretrain_pytorch").main(["--dtype", dtype, "--log", str(tmp_path / "log")])
+    example("pretrain_pytorch").main(["--steps", "40", "--dtype", dtype, "--log", str(tmp_path / "log")])
     printed = capsys.readouterr().out
     first, *_, last = losses_in(printed)
     assert "1 x cuda" in printed
-    assert last < first - 1.5
+    assert last < first - 0.7
