@@ -13,7 +13,7 @@
 static_assert(HOPPER && !Softmax::kExact && HEAD_SIZE == kBox, "half precision, heads of 64, no mask");
 
 constexpr int kPassTiles = 4, kKeySlots = 6, kStages = 3;
-constexpr int kNearSteps = 8;  // query tiles whose scratch a block reuses, so that it stays in the L2 cache
+constexpr int kNearSteps = 8;  // up to so many query tiles, a block reuses one scratch, for the L2 cache
 
 struct alignas(1024) Box {
   u8 bytes[kBoxBytes];
@@ -47,13 +47,15 @@ DEVICE int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
 struct Pass {
   int sequence, head, row, length;
   int first_tile;
-  int first_slot;  // counts every key tile that this block has had
+  int first_slot;  // below 2 * kKeySlots, which gives the lap's parity too
+  int first_scratch_tile;
 
   DEVICE int steps() const { return (length + kTile - 1) >> 6; }
   DEVICE int tiles() const { return min(kPassTiles, steps() - first_tile); }
   DEVICE bool is_last() const { return first_tile + kPassTiles >= steps(); }
-  DEVICE u32 slot(int tile) const { return u32(first_slot + tile) % kKeySlots; }
-  DEVICE u32 slot_parity(int tile) const { return u32(first_slot + tile) / kKeySlots % 2; }
+  DEVICE u32 slot(int tile) const { return lapped(first_slot + tile) - slot_parity(tile) * kKeySlots; }
+  DEVICE u32 slot_parity(int tile) const { return lapped(first_slot + tile) >= kKeySlots; }
+  static DEVICE int lapped(int slot) { return slot < 2 * kKeySlots ? slot : slot - 2 * kKeySlots; }
 };
 
 // Blocks deal the sorted heads back and forth, which evens out their shares.
@@ -67,9 +69,12 @@ DEVICE void for_each_pass(const Parameters& p, Visit visit) {
     const int4 entry = __ldg(p.tiles + rank);
     pass.sequence = uniform(entry.x), pass.head = uniform(index - rank * p.heads);
     pass.row = uniform(entry.z), pass.length = uniform(entry.w);
+    // Scratch has kNearSteps tiles for each block, then one for each head and query tile.
+    const int far = pass.head * (p.query_rows / kTile + p.sequences) + pass.row / kTile + pass.sequence;
+    pass.first_scratch_tile = pass.steps() <= kNearSteps ? blockIdx.x * kNearSteps : gridDim.x * kNearSteps + far;
     for (pass.first_tile = 0; pass.first_tile < pass.steps(); pass.first_tile += kPassTiles) {
       visit(pass);
-      pass.first_slot += pass.tiles();
+      pass.first_slot = Pass::lapped(pass.first_slot + pass.tiles());
     }
   }
 }
@@ -113,7 +118,6 @@ struct Producer {
 
   // Two threads share a query's sum.
   DEVICE float sum_delta() const {
-    barrier(shared().stage_loaded[cursor.stage]).wait(cursor.parity);
     float sum = 0.f;
 #pragma unroll 2
     for (int i = 0; i < 4; ++i) {
@@ -137,6 +141,7 @@ struct Producer {
 #pragma unroll 1
     for (int tile = 0; DROPOUT && tile < pass.tiles(); ++tile)
       shared().keep[cursor.stage][tile].set(thread, dropout.draw(p.dropout, step * 4 + thread / 32, pass.first_tile + tile, lane_index()));
+    barrier(shared().stage_loaded[cursor.stage]).wait(cursor.parity);
     if (pass.first_tile == 0) {
       const float delta = sum_delta();
       if (odd) fact = delta;
@@ -180,17 +185,18 @@ struct Consumer {
   DEVICE void await_free_d_scores() const { barrier(shared().d_scores_empty[turn % 2]).wait(turn / 2 % 2 ^ 1); }
 
   template <bool kFirstOfStep>
-  DEVICE void work_on_tile(const Pass& pass, int tile, Sums& sums) const {
-    const u32 keys = shared_address(shared().keys[pass.slot(tile)]), queries = shared_address(shared().queries[cursor.stage]);
+  DEVICE void work_on_tile(const Pass& pass, int step, int tile, u32 keys, Sums& sums) const {
+    const u32 queries = shared_address(shared().queries[cursor.stage]);
     const QueryFacts& facts = shared().facts[cursor.stage];
     Scores scores, d_probabilities;
-    barrier(shared().keys_full[pass.slot(tile)]).wait(pass.slot_parity(tile));
+    if (step == 0) barrier(shared().keys_full[pass.slot(tile)]).wait(pass.slot_parity(tile));
     start_product(scores, keys, queries);
     start_product(d_probabilities, keys + kBoxBytes, queries + kBoxBytes);
     const u32 keep = DROPOUT ? shared().keep[cursor.stage][tile].gather() : 0;
+    const Shifts shifts(facts);
     if (kFirstOfStep) await_free_d_scores();
     finish_products<1>(scores);
-    to_probabilities(scores, Softmax(p, 0, 0), facts, 0, 0);
+    to_probabilities(scores, Softmax(p, 0, 0), facts, shifts, 0, 0);
     finish_products<0>(d_probabilities);
 
     Weights kept, d_scores;
@@ -225,23 +231,20 @@ struct Consumer {
     const u32 last = turn - 1;
     HeadSums d_query;
     barrier(shared().d_scores_full[last % 2]).wait(last / 2 % 2);
-    // Scratch has kNearSteps tiles for each block, then one for each query tile and head.
-    const i64 far = i64(pass.row / kTile + pass.sequence + step) * p.heads + pass.head;
-    const i64 index = step < kNearSteps ? blockIdx.x * kNearSteps + step : gridDim.x * kNearSteps + far;
-    float4* scratch = p.scratch + index * (kTile * kTile / 4) + threadIdx.x % 128;
+    float4* scratch = p.scratch + u64(u32(pass.first_scratch_tile + step)) * (kTile * kTile / 4) + threadIdx.x % 128;
     float4 earlier[8];
 #pragma unroll
     for (int i = 0; i < 8; ++i) earlier[i] = pass.first_tile > 0 ? scratch[128 * i] : float4{};
 
-    int tile = 0;
+    int tile = 0, slot = pass.slot(0);
 #pragma unroll 1
     do {
-      const Operand<false> a(shared_address(&shared().d_scores[last % 2][tile])), b(shared_address(shared().keys[pass.slot(tile)]));
-      barrier(shared().keys_full[pass.slot(tile)]).wait(pass.slot_parity(tile));
+      const Operand<false> a(shared_address(&shared().d_scores[last % 2][tile])), b(shared_address(shared().keys[slot]));
       wgmma_begin();
 #pragma unroll
       for (int k = 0; k < 4; ++k) wgmma(d_query, a, b, k, tile > 0 || k > 0);
       wgmma_commit();
+      slot = slot + 1 < kKeySlots ? slot + 1 : 0;
     } while (++tile < pass.tiles());
     finish_products<0>(d_query);
     release(shared().d_scores_empty[last % 2]);
@@ -256,20 +259,20 @@ struct Consumer {
 
   DEVICE void run_pass(const Pass& pass) {
     const int near = group, far = group + 2;
+    const u32 near_keys = shared_address(shared().keys[pass.slot(near)]), far_keys = shared_address(shared().keys[pass.slot(far)]);
     Sums sums[2] = {};
     finish_products<0>(sums[0].d_key, sums[0].d_value, sums[1].d_key, sums[1].d_value);  // zeroed here, and not under a product
     for (int step = 0;; ++step, ++turn, cursor.advance()) {
       if (step < pass.steps()) {
-        barrier(shared().stage_loaded[cursor.stage]).wait(cursor.parity);
         barrier(shared().stage_full[cursor.stage]).wait(cursor.parity);
-        if (near < pass.tiles()) work_on_tile<true>(pass, near, sums[0]);
+        if (near < pass.tiles()) work_on_tile<true>(pass, step, near, near_keys, sums[0]);
         else await_free_d_scores();
       }
       // A step's dQ comes half a step late, when both warpgroups have long finished its score gradients.
       // They take turns at it, unless the second has a tile fewer.
       if (step > 0 && group == (pass.tiles() % 2 ? 1 : turn % 2)) sum_query_gradient(pass, step - 1);
       if (step == pass.steps()) break;
-      if (far < pass.tiles()) work_on_tile<false>(pass, far, sums[1]);
+      if (far < pass.tiles()) work_on_tile<false>(pass, step, far, far_keys, sums[1]);
       publish_to_async_proxy();
       barrier(shared().d_scores_full[turn % 2]).arrive();
       release(shared().stage_empty[cursor.stage]);

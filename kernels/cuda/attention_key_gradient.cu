@@ -54,7 +54,7 @@ extern "C" __global__ void __launch_bounds__(GROUPS * 128, BLOCKS) attention_key
     sync_warpgroup();
     const u32 keep = DROPOUT ? exchange.keep.gather() : 0;
     engine.finish<1>(scores);
-    to_probabilities(scores, softmax, exchange.facts, step * kTile, work.position);
+    to_probabilities(scores, softmax, exchange.facts, Shifts(exchange.facts), step * kTile, work.position);
     engine.finish<0>(d_probabilities);
 
     Weights kept, d_scores;

@@ -10,7 +10,7 @@ struct Parameters {
   TensorMap a, b;
   Epilogue epilogue;
   const Element* bias;
-  int depth;
+  int steps;        // of 64 along the depth
   int whole_tiles;  // later tiles are cut in two, which evens out the last wave
   int items;        // whole tiles and halves
 };
@@ -58,11 +58,25 @@ struct Product {
     }
   }
 
-  DEVICE int steps() const { return ceil_div(p.depth, kBox); }
-
+  // The producer is a tile ahead of the finishers, so it also starts their operand's way to the L2 cache.
   DEVICE void produce() {
-    if (!elect_one()) return;
-    for_each_item([&](Item item) { pipeline.produce(p.a, p.b, item.row, item.column, item.columns, 0, steps()); });
+    const Epilogue& epilogue = p.epilogue;
+    for_each_item([&](Item item) {
+      const int rows = epilogue.operand() ? min(kRows, epilogue.rows - item.row) : 0;
+      const int columns = min(item.columns, epilogue.columns - item.column);
+      if (elect_one()) pipeline.produce(p.a, p.b, item.row, item.column, item.columns, 0, min(p.steps, kStages));
+      __syncwarp();
+#pragma unroll 1
+      for (int row = lane_index(); row < rows; row += 32) {
+        const Element* first = epilogue.operand() + i64(item.row + row) * epilogue.columns + item.column;
+#pragma unroll
+        for (int column = 0; column < kColumns; column += kBox)
+          if (column < columns) prefetch_to_l2(first + column);
+      }
+      __syncwarp();
+      if (elect_one()) pipeline.produce(p.a, p.b, item.row, item.column, item.columns, kStages, p.steps);
+      __syncwarp();
+    });
   }
 
   // Adds the bias to part `part` of the sums and rounds it. Each lane holds one pair of every 64 biases.
@@ -105,8 +119,8 @@ struct Product {
       bias[box] = p.bias && column < p.epilogue.columns ? *reinterpret_cast<const u32*>(p.bias + column) : 0;
     }
     float(&sums)[kWidth / 2] = reinterpret_cast<float(&)[kWidth / 2]>(registers);
-    const int flush_step = kTwoParts && deferred.waiting ? (steps() - 1) / 2 : -1;
-    pipeline.consume(sums, group, steps(), [&](int step) {
+    const int flush_step = kTwoParts && deferred.waiting ? (p.steps - 1) / 2 : -1;
+    pipeline.consume(sums, group, p.steps, [&](int step) {
       if (kTwoParts && step == flush_step) stage(deferred.pairs);
     });
     round_part(deferred.pairs, sums, bias, 0);
@@ -126,21 +140,13 @@ struct Product {
   }
 
   // The warps take turns at the pieces of a part, and each fetches its next while it finishes one.
-  DEVICE void finish_part(int row, int column, u64 key) {
+  DEVICE void finish_part(int row, int column, u32& index, u64 key) {
     constexpr int kPieces = kRows / Piece::kRows * kPartBoxes;
     const Epilogue& epilogue = p.epilogue;
     const auto start = [&](u32 index) {
       return Piece(epilogue, row + index / kPartBoxes * Piece::kRows, column + index % kPartBoxes * kBox);
     };
-    u32 index = warp_index() - 4 * kGroups;
     Piece next = start(index);
-    if (const Element* operand = epilogue.operand()) {
-#pragma unroll 1
-      for (u32 line = threadIdx.x - 128 * kGroups; line < kRows * kPartBoxes; line += 32 * kFinishers) {
-        const int down = row + line / kPartBoxes, across = column + line % kPartBoxes * kBox;
-        if (down < epilogue.rows && across < epilogue.columns) prefetch_to_l2(operand + i64(down) * epilogue.columns + across);
-      }
-    }
 #pragma unroll 1
     for (; index < kPieces; index += kFinishers) {
       const Piece piece = next;
@@ -157,13 +163,15 @@ struct Product {
       piece.finish(epilogue, chunks, key);
     }
     staging_parity ^= 1;
+    index -= kPieces;
   }
 
   DEVICE void finish() {
     const u64 key = p.epilogue.load_key();
+    u32 index = warp_index() - 4 * kGroups;  // the turns go on from part to part
     for_each_item([&](Item item) {
 #pragma unroll 1
-      for (int part = 0; part < item.columns; part += kPartColumns) finish_part(item.row, item.column + part, key);
+      for (int part = 0; part < item.columns; part += kPartColumns) finish_part(item.row, item.column + part, index, key);
     });
   }
 

@@ -73,6 +73,6 @@ def launch(
 ) -> None:
     rows, depth = a.shape
     schedule = _schedule(rows, columns, depth, queue.card.processors)
-    tail = _TAIL.pack(address(bias), depth, schedule.whole_tiles, schedule.items)
+    tail = _TAIL.pack(address(bias), ceil_div(depth, BOX), schedule.whole_tiles, schedule.items)
     parameters = matrix_map(queue, a) + matrix_map(queue, b) + epilogue + tail
     queue.launch(schedule.tiling.kernel(source), schedule.blocks, parameters)

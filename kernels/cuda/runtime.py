@@ -137,7 +137,7 @@ def _raw_kernel(kernel: Kernel, device: int) -> Any:
 @functools.cache
 def _by_value(size: int) -> np.dtype[Any]:
     """The dtype under which CuPy passes a struct of so many bytes, and its tail padding."""
-    return np.dtype([("bytes", np.uint8, size + -size % _WIDEST_ALIGNMENT)])
+    return np.dtype((np.void, size + -size % _WIDEST_ALIGNMENT))
 
 
 class Launch(NamedTuple):

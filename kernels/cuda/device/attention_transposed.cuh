@@ -39,13 +39,23 @@ struct alignas(16) KeepWords {
   }
 };
 
+// The shifts of this thread's columns.
+struct Shifts {
+  float2 pairs[kTile / 8];
+
+  DEVICE explicit Shifts(const QueryFacts& facts) {
+#pragma unroll
+    for (int j = 0; j < kTile / 8; ++j) pairs[j] = *reinterpret_cast<const float2*>(facts.pairs + column_of(4 * j) / 2);
+  }
+};
+
 // Turns products into probabilities. The rows start at position `key`, and the columns at `query`.
-DEVICE void to_probabilities(Scores& scores, const Softmax& softmax, const QueryFacts& facts, int query, int key) {
+DEVICE void to_probabilities(Scores& scores, const Softmax& softmax, const QueryFacts& facts, const Shifts& shifts, int query, int key) {
 #pragma unroll
   for (int i = 0; i < kTile / 2; ++i) {
-    const float4& pair = facts.pairs[column_of(i & ~1) / 2];
     const float score = softmax.score(scores[i], query + column_of(i), key + row_of(i));
-    scores[i] = softmax.probability(score, i % 2 ? pair.y : pair.x, Softmax::kExact ? facts.factors[column_of(i)] : 1.f);
+    const float shift = i % 2 ? shifts.pairs[i / 4].y : shifts.pairs[i / 4].x;
+    scores[i] = softmax.probability(score, shift, Softmax::kExact ? facts.factors[column_of(i)] : 1.f);
   }
 }
 
