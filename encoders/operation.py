@@ -101,6 +101,10 @@ class Operation:
     def outputs_to_save(self, outputs: Sequence[Tensor]) -> Sequence[Tensor]:
         return outputs if self.saves_results else outputs[self.results :]
 
+    def to_save(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        """Backward's `inputs` followed by its `saved`."""
+        return *self.inputs_to_save(inputs), *self.outputs_to_save(outputs)
+
 
 class Bridge:
     """What framework-free code may ask of a framework."""
@@ -115,6 +119,10 @@ class Bridge:
     def read(self, tensor: Tensor) -> np.ndarray | None:
         """A copy on the host, which waits for the device; None while a graph is being built."""
         raise NotImplementedError
+
+    def can_wait(self, like: Tensor) -> bool:
+        """Whether an operation on this tensor may wait for the device, and size results by what it reads."""
+        return False
 
     def compute_dtype(self, tensor: Tensor) -> str:
         """The dtype of automatic mixed precision where that is on, and otherwise the tensor's own."""

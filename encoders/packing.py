@@ -58,7 +58,7 @@ def key_mask(mask: Buffer, batch: tuple[int, ...] | None = None) -> Buffer:
     return Buffer(mask.pointer, (shape[0], shape[-1]), mask.dtype, mask.owner, mask.device, strides)
 
 
-def _judge(census: np.ndarray, size: int, dtype: str, either: bool) -> int:
+def count_tokens(census: np.ndarray, size: int, dtype: str, either: bool) -> int:
     """The number of tokens kept, if the mask's meaning is clear."""
     kept, ones, hidden, others = census.tolist()
     if not (either and is_float(dtype)):
@@ -101,7 +101,7 @@ class IndexMask(Operation):
         mask = key_mask(mask, padded and padded.shape[:2])
         index = ops.index_mask(call.ctx, mask, additive=None)
         if mask.device is None:  # free on the host, where compiled graphs are therefore checked too
-            _judge(index.census.array(), mask.size, mask.dtype, self.either)
+            count_tokens(index.census.array(), mask.size, mask.dtype, self.either)
         return index.offsets, index.to_packed, index.to_padded.reshape(*mask.shape), index.census
 
     def layouts(self, inputs: Sequence[Any], save: bool) -> Sequence[Layout]:
@@ -117,10 +117,10 @@ def index_mask(bridge: Bridge, mask: Tensor, padded: Tensor | None, either: bool
         if either and is_float(dtype):
             bridge.check_mask_later(census)
         return Packing(offsets, to_packed, to_padded, None)
-    return Packing(offsets, to_packed, to_padded, _judge(counts, to_packed.shape[0], dtype, either))
+    return Packing(offsets, to_packed, to_padded, count_tokens(counts, to_packed.shape[0], dtype, either))
 
 
-def _gather(call: Call, x: Buffer, index: Buffer, shape: tuple[int, ...]) -> Buffer:
+def gather(call: Call, x: Buffer, index: Buffer, shape: tuple[int, ...]) -> Buffer:
     rows = as_rows(call.ctx, "the input", x, x.dtype)
     gathered = ops.gather_rows(call.ctx, rows, index.reshape(index.size), math.prod(shape))
     return gathered.reshape(*shape, x.shape[-1])
@@ -136,12 +136,12 @@ class Unpad(Operation):
 
     def forward(self, call: Call, inputs: Buffers) -> Sequence[Buffer]:
         padded, to_packed, _ = inputs
-        return (_gather(call, padded, to_packed, (to_packed.size if self.rows is None else self.rows,)),)
+        return (gather(call, padded, to_packed, (to_packed.size if self.rows is None else self.rows,)),)
 
     def backward(
         self, call: Call, inputs: Buffers, saved: Buffers, d_results: Buffers, wanted: Wanted
     ) -> Buffers:
-        return _gather(call, d_results[0], inputs[2], inputs[2].shape), None, None
+        return gather(call, d_results[0], inputs[2], inputs[2].shape), None, None
 
     def layouts(self, inputs: Sequence[Any], save: bool) -> Sequence[Layout]:
         padded, to_packed, _ = inputs
@@ -163,13 +163,13 @@ class Pad(Operation):
         rows = to_packed.size if self.rows is None else self.rows
         if len(packed.shape) != 2 or packed.shape[0] != rows:
             raise ValueError(f"the packed tensor has shape {list(packed.shape)}, expected [{rows}, features]")
-        return (_gather(call, packed, to_padded, to_padded.shape),)
+        return (gather(call, packed, to_padded, to_padded.shape),)
 
     def backward(
         self, call: Call, inputs: Buffers, saved: Buffers, d_results: Buffers, wanted: Wanted
     ) -> Buffers:
         rows = inputs[1].size if self.rows is None else self.rows
-        return _gather(call, d_results[0], inputs[1], (rows,)), None, None
+        return gather(call, d_results[0], inputs[1], (rows,)), None, None
 
     def layouts(self, inputs: Sequence[Any], save: bool) -> Sequence[Layout]:
         return [Layout((*inputs[2].shape, inputs[0].shape[-1]), inputs[0].dtype)]

@@ -2,31 +2,17 @@
 
 from __future__ import annotations
 
-import functools
 import math
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-from bert_parity.encoders import layer, packing
-from bert_parity.encoders.layer import LayerSpec, LayerWeights, Saved
-from bert_parity.encoders.operation import (
-    Bridge,
-    Buffers,
-    Call,
-    Layout,
-    Operation,
-    Tensor,
-    Wanted,
-    as_float,
-    as_rows,
-    gradient_for,
-)
+from bert_parity.encoders import packing
+from bert_parity.encoders.edges import EdgeLayer
+from bert_parity.encoders.fused_layer import EncoderLayer
+from bert_parity.encoders.layer import LayerSpec
+from bert_parity.encoders.operation import Bridge, Tensor
 from bert_parity.encoders.packing import Packing
-from bert_parity.encoders.recording import is_recording, observer
-from bert_parity.kernels.buffer import Buffer
-from bert_parity.kernels.context import Context
-from bert_parity.kernels.dropout import SITES, site
 
 Convention = Literal["either", "keep", "additive", "offsets", "packed"]
 """What the second argument of a call is.
@@ -40,104 +26,16 @@ Convention = Literal["either", "keep", "additive", "offsets", "packed"]
 
 Outputs = Literal["last", "all", "all packed", "all packed, then last"]
 
-_WEIGHT_NAMES = tuple(f"the layer's {name}" for name in LayerWeights._fields)
 
+@dataclass(slots=True)
+class Ends:
+    """What the first and last layers of a call need to unpad and pad by themselves."""
 
-@dataclass(frozen=True)
-class EncoderLayer(LayerSpec, Operation):
-    """(x, sequence table, additive mask or None, *LayerWeights) -> the output, in the shape of `x`."""
-
-    dtype: str = "float32"
-    recompute: bool = False
-    """Save the inputs alone, and run forward again in backward."""
-
-    def _prepare(self, call: Call, inputs: Buffers) -> tuple[LayerSpec, LayerWeights, layer.Batch, Buffer]:
-        ctx, dtype = call.ctx, self.dtype
-        x, table, mask, *given = inputs
-        if x.shape[-1:] != given[0].shape[-1:]:
-            raise ValueError(f"hidden_states has shape {list(x.shape)}, expected [..., {given[0].shape[-1]}]")
-        lengths = (x.shape[1], x.shape[1]) if len(x.shape) == 3 else None
-        if mask is not None and lengths and mask.shape[-1:] != lengths[1:]:
-            raise ValueError(
-                f"attention_mask has shape {list(mask.shape)}, for a batch of {list(x.shape[:2])}"
-            )
-        x = as_rows(ctx, "hidden_states", x, dtype)
-        # Master weights are converted again in backward. A saved copy would undo FSDP's sharding.
-        weights = [
-            as_float(ctx, name, weight, dtype) for name, weight in zip(_WEIGHT_NAMES, given, strict=True)
-        ]
-        batch = layer.Batch(
-            packing.planned(table, x.shape[0]), call.key or 0, packing.score_mask(call, mask, lengths)
-        )
-        return _without_dropout(self) if call.key is None else self, LayerWeights(*weights), batch, x
-
-    def _repeat(self, call: Call, what: Hashable, run: _Pass, inputs: Buffers) -> Buffers:
-        """`run(self, call, inputs)`. On a device, all the layers of a stack share one script of launches."""
-        if call.ctx.device is None or is_recording():
-            return run(self, call, inputs)
-        first = _as_first_layer(self)
-
-        def run_first(ctx: Context, buffers: Buffers, key: Any) -> Buffers:
-            return run(first, call._replace(ctx=ctx, key=key), buffers)
-
-        return call.ctx.repeat(run_first, (first, what), inputs, call.key, site(self.index, SITES[0]))
-
-    def forward(self, call: Call, inputs: Buffers) -> Sequence[Buffer]:
-        return self._repeat(call, call.save, EncoderLayer._forward, inputs)
-
-    def _forward(self, call: Call, inputs: Buffers) -> Sequence[Buffer]:
-        spec, weights, batch, x = self._prepare(call, inputs)
-        observe = None if call.repeated else observer(call.ctx, self.index, "forward", batch.sequences)
-        save = call.save and not self.recompute
-        out, saved = layer.layer_forward(call.ctx, spec, weights, batch, x, save=save, observe=observe)
-        return out.reshape(*inputs[0].shape), *(saved or ())
-
-    def backward(
-        self, call: Call, inputs: Buffers, saved: Buffers, d_results: Buffers, wanted: Wanted
-    ) -> Buffers:
-        def run(operation: EncoderLayer, call: Call, buffers: Buffers) -> Buffers:
-            return operation._backward(
-                call, buffers[: len(inputs)], buffers[len(inputs) : -1], buffers[-1], wanted
-            )
-
-        return self._repeat(call, tuple(wanted), run, [*inputs, *saved, d_results[0]])
-
-    def _backward(
-        self, call: Call, inputs: Buffers, saved: Buffers, d_out: Buffer, wanted: Wanted
-    ) -> Buffers:
-        ctx = call.ctx
-        spec, weights, batch, x = self._prepare(call, inputs)
-        if self.recompute:
-            saved = layer.layer_forward(ctx, spec, weights, batch, x, save=True)[1] or ()
-        d_out = as_rows(ctx, "the output's gradient", d_out, self.dtype)
-        observe = observer(ctx, self.index, "backward", batch.sequences)
-        d_x, d_weights = layer.layer_backward(
-            ctx, spec, weights, batch, x, Saved(*saved), d_out, dtypes=wanted[3:], observe=observe
-        )
-        return gradient_for(ctx, d_x, inputs[0].shape, wanted[0]), None, None, *d_weights
-
-    def layouts(self, inputs: Sequence[Any], save: bool) -> Sequence[Layout]:
-        shape = inputs[0].shape
-        saved = []
-        if save and not self.recompute:
-            intermediate = LayerWeights(*inputs[3:]).ffn_in_bias.shape[0]
-            saved = layer.saved_layouts(
-                math.prod(shape[:-1]), shape[-1], intermediate, self.heads, self.dtype
-            )
-        return [Layout(shape, self.dtype), *(Layout(*layout) for layout in saved)]
-
-
-_Pass = Callable[[EncoderLayer, Call, Buffers], Buffers]
-
-
-@functools.cache
-def _as_first_layer(operation: EncoderLayer) -> EncoderLayer:
-    return replace(operation, index=0)
-
-
-@functools.cache
-def _without_dropout(spec: LayerSpec) -> LayerSpec:
-    return replace(spec, hidden_dropout=0.0, attention_dropout=0.0)
+    index: Sequence[Tensor]
+    """to_packed, to_padded and census."""
+    mask_dtype: str
+    output_dtype: str
+    full: bool = False
 
 
 class Batch(NamedTuple):
@@ -149,6 +47,10 @@ class Batch(NamedTuple):
     dtype: str
     key: Any = None
     recompute: bool = False
+    ends: Ends | None = None
+    unpads: bool = False
+    """This layer is given the padded batch, and its offsets as `table`."""
+    pads: bool = False
 
 
 class Request(NamedTuple):
@@ -172,19 +74,39 @@ def draw_key(bridge: Bridge, layers: Sequence[Any], like: Tensor, given: Any) ->
 def apply_layer(
     bridge: Bridge, spec: LayerSpec, weights: Sequence[Tensor], training: bool, x: Tensor, batch: Batch
 ) -> Tensor:
-    operation = EncoderLayer(
-        spec.index,
-        spec.heads,
-        spec.activation,
-        spec.eps,
-        spec.hidden_dropout,
-        spec.attention_dropout,
-        spec.transposed,
-        batch.dtype,
-        batch.recompute,
+    fields = spec.index, spec.heads, spec.activation, spec.eps, spec.hidden_dropout, spec.attention_dropout
+    settings = *fields, spec.transposed, batch.dtype, batch.recompute
+    inputs, key, ends = (
+        (x, batch.table, batch.score_mask, *weights),
+        batch.key if training else None,
+        batch.ends,
     )
-    inputs = x, batch.table, batch.score_mask, *weights
-    return bridge.apply(operation, inputs, batch.key if training else None)[0]
+    if ends is None:
+        return bridge.apply(EncoderLayer(*settings), inputs, key)[0]
+    if not bridge.can_wait(x):  # this layer alone has been compiled
+        return _apply_in_steps(bridge, EncoderLayer(*settings), inputs, key, batch, ends)
+    sides = ends.mask_dtype if batch.unpads else None, ends.output_dtype if batch.pads else None
+    (out,) = bridge.apply(
+        EdgeLayer(*settings, *sides, ends.full and not batch.unpads), (*inputs, *ends.index), key
+    )
+    if not batch.pads:
+        ends.full = out.shape[0] == ends.index[0].shape[0]
+    return out
+
+
+def _apply_in_steps(
+    bridge: Bridge, operation: EncoderLayer, inputs: Sequence[Tensor], key: Any, batch: Batch, ends: Ends
+) -> Tensor:
+    (x, table, *others), (to_packed, to_padded, _) = inputs, ends.index
+    if batch.unpads:
+        x = packing.unpad(bridge, x, Packing(table, to_packed, to_padded, None))
+        (table,) = bridge.apply(packing.Plan(), (x, table))
+    (x,) = bridge.apply(operation, (x, table, *others), key)
+    if not batch.pads:
+        return x
+    return packing.pad(
+        bridge, cast(bridge, x, ends.output_dtype), Packing(None, to_packed, to_padded, x.shape[0])
+    )
 
 
 def _index(bridge: Bridge, hidden: Tensor, mask: Tensor, convention: Convention) -> Packing | None:
@@ -254,6 +176,26 @@ def run_layers(
     return results
 
 
+def _encode_with_edges(
+    bridge: Bridge,
+    layers: Sequence[Callable[[Tensor, Batch], Tensor]],
+    hidden: Tensor,
+    mask: Tensor,
+    request: Request,
+    key: Any,
+) -> Tensor:
+    offsets, *index = bridge.apply(packing.IndexMask(False), (mask, hidden))
+    ends = Ends(index, bridge.dtype(mask), bridge.dtype(hidden))
+    shared = None, None, request.dtype, key, request.recompute
+    x = layers[0](hidden, Batch(offsets, *shared, ends, unpads=True, pads=len(layers) == 1))
+    if len(layers) == 1:
+        return x
+    batch = Batch(bridge.apply(packing.Plan(), (x, offsets))[0], *shared)
+    for run in layers[1:-1]:
+        x = run(x, batch)
+    return layers[-1](x, Batch(batch.table, *shared, ends, pads=True))
+
+
 def encode(
     bridge: Bridge,
     layers: Sequence[Callable[[Tensor, Batch], Tensor]],
@@ -262,5 +204,10 @@ def encode(
     request: Request,
     key: Any,
 ) -> list[Tensor]:
+    if mask is not None and layers and request.outputs == "last" and bridge.can_wait(hidden):
+        # A float mask may turn out to hold biases, which must be known before any layer is called.
+        convention = request.convention
+        if convention == "keep" or (convention == "either" and not packing.is_float(bridge.dtype(mask))):
+            return [_encode_with_edges(bridge, layers, hidden, mask, request, key)]
     x, batch = arrange(bridge, hidden, mask, request, key)
     return run_layers(bridge, layers, x, batch, request.outputs)

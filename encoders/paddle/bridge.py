@@ -71,7 +71,7 @@ class FusedOperation(paddle.autograd.PyLayer):
         results = tuple(outputs[: operation.results])
         if operation.saves_results:  # a result would own this context, and never be freed
             outputs[: operation.results] = [result.detach() for result in results]
-        kept = *operation.inputs_to_save(inputs), *operation.outputs_to_save(outputs)
+        kept = operation.to_save(inputs, outputs)
         ctx.save_for_backward(*kept)
         ctx.node, ctx.versions = (
             node._replace(inputs=()),
@@ -114,6 +114,9 @@ class PaddleBridge(Bridge):
 
     def dtype(self, tensor: Any) -> str:
         return dtype_name(tensor.dtype)
+
+    def can_wait(self, like: Any) -> bool:
+        return paddle.in_dynamic_mode()
 
     def read(self, tensor: Any) -> np.ndarray | None:
         if not paddle.in_dynamic_mode():

@@ -12,7 +12,7 @@ import torch
 
 from bert_parity.encoders.operation import Bridge, Operation, checked_key
 from bert_parity.encoders.pytorch import custom_ops
-from bert_parity.encoders.pytorch.memory import buffer_of, context_on, dtype_name
+from bert_parity.encoders.pytorch.memory import DTYPE_NAMES, buffer_of, context_on, dtype_name
 from bert_parity.encoders.pytorch.passes import run_backward, run_forward
 
 
@@ -25,10 +25,9 @@ class FusedOperation(torch.autograd.Function):
         ctx.operation = operation
         # Saving a key tensor lets autograd notice if it is overwritten before backward.
         ctx.key, key_tensor = (None, key) if isinstance(key, torch.Tensor) else (key, None)
-        ctx.dtypes = [tensor is not None and dtype_name(tensor.dtype) for tensor in inputs]
-        ctx.save_for_backward(
-            key_tensor, *operation.inputs_to_save(inputs), *operation.outputs_to_save(outputs)
-        )
+        needed = ctx.needs_input_grad[2:]
+        ctx.wanted = [DTYPE_NAMES[x.dtype] if need else None for x, need in zip(inputs, needed, strict=True)]
+        ctx.save_for_backward(key_tensor, *operation.to_save(inputs, outputs))
         if operation.differentiable < operation.results:
             ctx.mark_non_differentiable(*outputs[operation.differentiable : operation.results])
         return tuple(outputs[: operation.results])
@@ -37,12 +36,8 @@ class FusedOperation(torch.autograd.Function):
     def backward(ctx: Any, *d_results: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         if torch.is_grad_enabled():
             raise RuntimeError("the fused kernels have no second derivative; do not pass create_graph=True")
-        operation, count = ctx.operation, len(ctx.dtypes)
+        operation, wanted, count = ctx.operation, ctx.wanted, len(ctx.wanted)
         key, *kept = ctx.saved_tensors
-        wanted = [
-            dtype if needed else None
-            for dtype, needed in zip(ctx.dtypes, ctx.needs_input_grad[2:], strict=True)
-        ]
         key = ctx.key if key is None else key
         d_results = d_results[: operation.differentiable]
         return None, None, *run_backward(operation, kept[:count], kept[count:], d_results, key, wanted)
@@ -86,10 +81,13 @@ class TorchBridge(Bridge):
     def dtype(self, tensor: torch.Tensor) -> str:
         return dtype_name(tensor.dtype)
 
-    def read(self, tensor: torch.Tensor) -> np.ndarray | None:
+    def can_wait(self, like: torch.Tensor) -> bool:
         if torch.compiler.is_compiling() or getattr(self._thread, "rehearsing", False):
-            return None
-        if tensor.is_cuda and torch.cuda.is_current_stream_capturing():
+            return False
+        return not (like.is_cuda and torch.cuda.is_current_stream_capturing())
+
+    def read(self, tensor: torch.Tensor) -> np.ndarray | None:
+        if not self.can_wait(tensor):
             return None
         buffer = buffer_of(tensor.contiguous())
         return context_on(buffer.device).download(buffer)

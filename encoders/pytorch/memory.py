@@ -14,21 +14,23 @@ from bert_parity.kernels.context import Context
 DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in NUMPY_DTYPES}
 
 # Masks and offsets hold small numbers, which have the same bits signed and unsigned.
-_NAMES = {dtype: name for name, dtype in DTYPES.items()}
-_NAMES |= {torch.uint16: "int16", torch.uint32: "int32", torch.uint64: "int64"}
+DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+DTYPE_NAMES |= {torch.uint16: "int16", torch.uint32: "int32", torch.uint64: "int64"}
 
 
 def dtype_name(dtype: torch.dtype) -> str:
-    if dtype not in _NAMES:
+    if dtype not in DTYPE_NAMES:
         raise TypeError(f"the fused kernels do not take {dtype}")
-    return _NAMES[dtype]
+    return DTYPE_NAMES[dtype]
 
 
 def buffer_of(tensor: torch.Tensor) -> Buffer:
     if not isinstance(tensor, torch.Tensor):
         raise TypeError(f"expected a torch.Tensor, not {type(tensor).__name__}")
-    if tensor.is_neg():  # such a view's memory holds the opposite of its values
-        tensor = tensor.resolve_neg()
+    strides = None
+    if not tensor.is_contiguous():
+        tensor = tensor.resolve_neg()  # the imaginary part of a conjugate holds the opposite of its values
+        strides = None if tensor.is_contiguous() else tensor.stride()
     if tensor.is_cuda:
         device = tensor.get_device()
     elif tensor.is_cpu:
@@ -38,8 +40,8 @@ def buffer_of(tensor: torch.Tensor) -> Buffer:
     pointer = tensor.data_ptr()
     if not pointer and tensor.numel():
         raise ValueError(f"a {type(tensor).__name__} has no memory of its own here: it is sharded or freed")
-    strides = None if tensor.is_contiguous() else tensor.stride()
-    return Buffer(pointer, tuple(tensor.shape), dtype_name(tensor.dtype), tensor, device, strides)
+    dtype = DTYPE_NAMES.get(tensor.dtype) or dtype_name(tensor.dtype)
+    return Buffer(pointer, tuple(tensor.shape), dtype, tensor, device, strides)
 
 
 def buffers_of(tensors: Iterable[torch.Tensor | None]) -> list[Any]:
