@@ -76,7 +76,7 @@ def _interpreters(arguments: argparse.Namespace) -> dict[str, str | None]:
             raise InputError(f"{name} is not run here. A module's targets are {', '.join(TARGETS)}.")
     if arguments.timeout is not None and not arguments.timeout > 0:
         raise InputError(f"--timeout is {arguments.timeout}. Give a number of seconds above 0.")
-    return pool._interpreters(targets, dict(item.rpartition("=")[::2] for item in arguments.python))
+    return pool.interpreters_for(targets, dict(item.rpartition("=")[::2] for item in arguments.python))
 
 
 def _run(subject: Subject, arguments: argparse.Namespace) -> int:

@@ -201,9 +201,7 @@ class _Diagnosis:
         hints = [finding.detail]
         if unused := sorted(self._without_gradient(finding.key.layer) - {"key.bias"}):
             names = "this layer's parameters" if len(unused) > 4 else ", ".join(unused)
-            hints.append(
-                f"No gradient reaches {names}; if none should in evaluation mode, give --dropout 0 or --forward-only"
-            )
+            hints.append(f"No gradient reaches {names}; if none should, give --dropout 0 or --forward-only")
         if self._still:
             hints.append("The model's output also differs from run to run")
         if (

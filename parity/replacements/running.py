@@ -1,17 +1,9 @@
 """Running one target on a module's inputs: in this process, or as the body of a worker's."""
 
-import contextlib
-import faulthandler
-import json
-import os
-import queue
-import signal
-import threading
 import traceback
 import zlib  # noqa: F401  Paddle 2.6.2 breaks it for the whole process unless it is loaded first.
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
-from multiprocessing.connection import Connection
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -87,7 +79,7 @@ def _record(target: Target, subject: Subject, settings: Settings, given: Arrays)
     framework = side_of(name).Side(settings.device)
     with (
         framework.prepared(settings.seed),
-        building._serving(framework, not plain and stand_in is None, Job(settings, "")) as backend,
+        building.serving(framework, not plain and stand_in is None, Job(settings, "")) as backend,
     ):
         return Recording(name, backend, subject.run(Trial(framework, settings, given, plain, stand_in)))
 
@@ -96,7 +88,7 @@ def _resolve(target: Target) -> tuple[str, bool, Callable[..., Any] | None]:
     """The framework, whether the target is the plain reference, and what a user gave in place of ours."""
     if target.function is None and target.name in TARGETS:
         return *TARGETS[target.name], None
-    stand_in, names = building._user_function(target), imported_frameworks()
+    stand_in, names = building.user_function(target), imported_frameworks()
     if len(names) > 1:
         roots = {cls.__module__.partition(".")[0] for cls in getattr(stand_in, "__mro__", ())}
         roots |= {getattr(value, "__name__", "") for value in getattr(stand_in, "__globals__", {}).values()}
@@ -108,19 +100,14 @@ def _resolve(target: Target) -> tuple[str, bool, Callable[..., Any] | None]:
 
 def main(descriptor: int, name: str) -> None:
     """Serve `process.Worker`, as `targets.worker` does for encoders."""
-    connection, target = Connection(descriptor), Target(name)
-    os.set_inheritable(descriptor, False)
-    faulthandler.enable()
-    faulthandler.register(signal.SIGUSR1, all_threads=False)
-    requests: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
-    threading.Thread(target=worker._listen, args=(connection, requests), daemon=True).start()
-    with contextlib.suppress(Exception, SystemExit):  # The job meets the same error, and reports it.
-        building.preload(target)
-    while True:
-        message = requests.get()
-        request = Request(**message["job"])
-        subject, settings = SUBJECTS[request.module](**request.options), Settings(**request.settings)
-        outcome = record(target, subject, settings, load_arrays(Path(message["fixture"])))
-        if isinstance(outcome, Recording):
-            outcome.save(Path(request.path))
-        connection.send_bytes(json.dumps(asdict(outcome) if isinstance(outcome, Mishap) else None).encode())
+    worker.serve(descriptor, name, _handle)
+
+
+def _handle(target: Target, message: dict[str, Any]) -> Mishap | None:
+    request = Request(**message["job"])
+    subject, settings = SUBJECTS[request.module](**request.options), Settings(**request.settings)
+    outcome = record(target, subject, settings, load_arrays(Path(message["fixture"])))
+    if isinstance(outcome, Mishap):
+        return outcome
+    outcome.save(Path(request.path))
+    return None

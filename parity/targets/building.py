@@ -26,7 +26,7 @@ def preload(target: Target) -> None:
     if target.framework:
         side_of(target.framework)
     else:
-        _user_function(target)
+        user_function(target)
 
 
 @contextlib.contextmanager
@@ -42,11 +42,11 @@ def built(target: Target, config: BertConfig, job: Job) -> Iterator[tuple[Model,
 
         if target.framework:
             framework = prepared(target.framework)
-            backend = stack.enter_context(_serving(framework, target.fused, job))
+            backend = stack.enter_context(serving(framework, target.fused, job))
             yield _built_in(target, framework, config, job), backend
             return
         framework, module = _users(target, prepared, config)
-        backend = stack.enter_context(_serving(framework, DynamicModel(framework, module, False).fused, job))
+        backend = stack.enter_context(serving(framework, DynamicModel(framework, module, False).fused, job))
         model = _ready(framework, module, job, built_in=False)
         if job.settings.dropout and not model.takes_dropout_key:
             raise CannotRun(f"{_NO_MASKS}: its forward has no dropout_key argument. Leave out --dropout")
@@ -66,7 +66,7 @@ def _built_in(target: Target, framework: Framework, config: BertConfig, job: Job
 def _users(
     target: Target, prepared: Callable[[str], Framework], config: BertConfig
 ) -> tuple[Framework, Module]:
-    function = _user_function(target)
+    function = user_function(target)
     for name in imported_frameworks():
         prepared(name)
     module = function(hugging_face_config(config))
@@ -95,7 +95,7 @@ def _ready(framework: Framework, module: Module, job: Job, built_in: bool) -> Dy
 
 
 @contextlib.contextmanager
-def _serving(framework: Framework, fused: bool, job: Job) -> Iterator[str]:
+def serving(framework: Framework, fused: bool, job: Job) -> Iterator[str]:
     device = job.settings.device
     if not fused:
         if device == "cuda" and not framework.on_gpu:
@@ -115,7 +115,7 @@ def _serving(framework: Framework, fused: bool, job: Job) -> Iterator[str]:
         yield backend_name(0 if framework.on_gpu else None)
 
 
-def _user_function(target: Target) -> Callable[[Any], Any]:
+def user_function(target: Target) -> Callable[[Any], Any]:
     function = target.function
     if function is None:
         location, _, name = target.name.rpartition(":")

@@ -116,7 +116,7 @@ class Framework(ABC):
             if self.is_tensor(value):
                 yield value
             elif isinstance(value, self.module_type | dict | list | tuple):
-                members = vars(value) if isinstance(value, self.module_type) else value
+                members: Any = vars(value) if isinstance(value, self.module_type) else value
                 for member in members.values() if isinstance(members, dict) else members:
                     yield from inside(member)
 

@@ -47,7 +47,7 @@ class Pool:
     ) -> None:
         if timeout is not None and not timeout > 0:
             raise InputError(f"--timeout is {timeout}. Give a number of seconds above 0.")
-        interpreters = _interpreters(targets, python or {})
+        interpreters = interpreters_for(targets, python or {})
         self.progress: Progress = progress or (lambda _: None)
         self._timeout, self._reuse = timeout, reuse
         self._numbers = itertools.count()
@@ -138,7 +138,7 @@ def check_interpreters(python: Mapping[str, str], targets: Sequence[Target]) -> 
             )
 
 
-def _interpreters(targets: Sequence[Target], python: Mapping[str, str]) -> dict[str, str | None]:
+def interpreters_for(targets: Sequence[Target], python: Mapping[str, str]) -> dict[str, str | None]:
     check_interpreters(python, targets)
     return {
         target.name: next(

@@ -100,7 +100,7 @@ class Parameters:
                 run.put(key, array.T if self._model.is_stored_in_out(name) else array)
 
     def record_initial(self, writer: TraceWriter) -> None:
-        """What the model may be computing with in place of the loaded weights. Call it after a backward run."""
+        """After a backward run: what the model may be computing with in place of the loaded weights."""
         small = sum(array.size for array in self._initial.values()) <= _FEW_PARAMETERS
         for layer in range(self._depth if self._initial else 0):
             bindings = [item for item in self.names.bindings if split_name(item.canonical[0])[0] == layer]

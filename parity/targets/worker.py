@@ -9,6 +9,7 @@ import signal
 import sys
 import threading
 import zlib  # noqa: F401  Paddle 2.6.2 breaks it for the whole process unless it is loaded first.
+from collections.abc import Callable
 from dataclasses import asdict
 from multiprocessing.connection import Connection
 from typing import Any
@@ -16,11 +17,19 @@ from typing import Any
 from bert_parity.fixtures.hdf5 import load_fixture
 from bert_parity.parity.settings import Settings
 from bert_parity.parity.targets.building import preload
-from bert_parity.parity.targets.recorder import try_to_record
+from bert_parity.parity.targets.recorder import Mishap, try_to_record
 from bert_parity.parity.targets.spec import Job, Target
 
 
 def main(descriptor: int, name: str) -> None:
+    def handle(target: Target, request: dict[str, Any]) -> Mishap | None:
+        job = Job(**request["job"] | {"settings": Settings(**request["job"]["settings"])})
+        return try_to_record(target, load_fixture(request["fixture"]), job)
+
+    serve(descriptor, name, handle)
+
+
+def serve(descriptor: int, name: str, handle: Callable[[Target, dict[str, Any]], Mishap | None]) -> None:
     connection, target = Connection(descriptor), Target(name)
     os.set_inheritable(descriptor, False)
     sys.argv = [name.rpartition(":")[0]]  # The user's file may parse them.
@@ -31,9 +40,7 @@ def main(descriptor: int, name: str) -> None:
     with contextlib.suppress(Exception, SystemExit):  # The job meets the same error, and reports it.
         preload(target)
     while True:
-        request = requests.get()
-        job = Job(**request["job"] | {"settings": Settings(**request["job"]["settings"])})
-        mishap = try_to_record(target, load_fixture(request["fixture"]), job)
+        mishap = handle(target, requests.get())
         connection.send_bytes(json.dumps(mishap and asdict(mishap)).encode())
 
 
