@@ -12,7 +12,7 @@ from bert_parity.parity.oracle.layer import Layer, Masks
 from bert_parity.parity.oracle.model import Oracle
 from bert_parity.parity.tensors import BACKWARD, FORWARD, UNSEEN, Key
 from bert_parity.parity.trace import PADDING, Header, Tensors, layer_gradient, layer_input
-from bert_parity.parity.verdict.allowance import expect, for_target, summed_terms
+from bert_parity.parity.verdict.allowance import expect_in_layer, for_target
 from bert_parity.parity.verdict.comparison import Comparison
 
 
@@ -187,9 +187,8 @@ class Evidence:
         for key, actual in self.seen.items():
             rows = self._rows(faults, key)
             if key.direction == direction and key in exact and actual[rows].size:
-                expected = expect(
-                    exact[key][rows], honest[key][rows], self.header.dtype, summed_terms(key, exact)
-                )
+                values = exact | {key: exact[key][rows]}
+                expected = expect_in_layer(key, values, honest[key][rows], self.header.dtype, {})
                 expected = for_target(expected, key, self.header, len(self.beside_padding))
                 comparisons[key] = expected.compare(self.case, key, actual[rows])
         return comparisons

@@ -79,7 +79,9 @@ class Comparison:
 class Expected:
     value: Array
     allowance: Allowance
-    magnitude: float
+    magnitude: float  # The value's root mean square.
+    honest_error: float = 0.0  # The same of the honest computation's error.
+    peak: float = 0.0  # For a sum, its largest element, or what that would be if its terms did not cancel.
 
     def compare(self, case: str, key: Key, actual: Array) -> Comparison:
         shape = tuple(self.value.shape)

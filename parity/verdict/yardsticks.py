@@ -24,7 +24,7 @@ from bert_parity.parity.tensors import (
     Key,
 )
 from bert_parity.parity.trace import PADDING, Tensors, layer_gradient, layer_input
-from bert_parity.parity.verdict.allowance import expect, summed_terms
+from bert_parity.parity.verdict.allowance import expect, expect_in_layer
 from bert_parity.parity.verdict.comparison import Expected
 
 Expectations = dict[Key, Expected]
@@ -179,7 +179,7 @@ class OracleYardstick:
 
         def measure(direction: str, name: str, value: Array) -> Array:
             if (key := Key(index, direction, name)) in exact:
-                expectations[key] = expect(exact[key], value, oracle.dtype, summed_terms(key, exact))
+                expectations[key] = expect_in_layer(key, exact, value, oracle.dtype, expectations)
             return value
 
         layer = oracle.layer(index)
@@ -217,16 +217,13 @@ class ModelYardstick:
     def _expectations(self, exact_case: str, honest_case: str, layer: int) -> Expectations:
         keys = self._exact.keys(exact_case) & self._honest.keys(honest_case)
         exact = {key: self._exact.read(exact_case, key) for key in keys if key.layer == layer}
-        expectations = {
-            key: expect(
-                value, upload(self._honest.read(honest_case, key), np), self._dtype, summed_terms(key, exact)
-            )
-            for key, value in exact.items()
-            if key.name != PADDING
-        }
-        if key := _overflowing(expectations):
+        expectations: Expectations = {}
+        for key in sorted((key for key in exact if key.name != PADDING), key=lambda key: key.order):
+            honest = upload(self._honest.read(honest_case, key), np)
+            expectations[key] = expect_in_layer(key, exact, honest, self._dtype, expectations)
+        if first := _overflowing(expectations):
             raise InputError(
-                f"The reference {self._honest.header.target} gives NaN or infinity, at {key}. "
+                f"The reference {self._honest.header.target} gives NaN or infinity, at {first}. "
                 "Mend it, or use a wider --dtype."
             )
         return expectations

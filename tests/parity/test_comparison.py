@@ -7,8 +7,8 @@ from bert_parity.parity.oracle.model import Oracle
 from bert_parity.parity.settings import Settings
 from bert_parity.parity.tensors import BACKWARD, CHAIN, FORWARD, Key
 from bert_parity.parity.trace import Header, MemoryTrace
-from bert_parity.parity.verdict.allowance import expect, for_target
-from bert_parity.parity.verdict.comparison import Allowance, Expected
+from bert_parity.parity.verdict.allowance import expect, expect_in_layer, for_target
+from bert_parity.parity.verdict.comparison import Allowance, Expected, root_mean_square
 from bert_parity.parity.verdict.yardsticks import OracleYardstick
 
 KEY = Key(0, FORWARD, "output")
@@ -65,6 +65,23 @@ def test_a_sum_that_cancels_is_allowed_the_rounding_of_its_terms():
     zero, noise = np.zeros(64), np.full(64, 5 * unit_roundoff("float16"))
     assert passes(noise, expect(zero, zero, "float16", terms=10))
     assert not passes(noise, expect(zero, zero, "float16"))
+
+
+def test_an_outlying_feature_is_allowed_its_error_though_the_honest_run_was_lucky():
+    key = Key(0, BACKWARD, "ffn_norm.bias")
+
+    def allowance(outlier):
+        rows = VALUES * np.where(np.arange(500) == 7, outlier, 1)
+        exact = {Key(0, BACKWARD, "output"): rows, key: rows.sum(axis=0)}
+        honest = round_to(round_to(rows, "float16").sum(axis=0), "float16").astype(np.float64)
+        honest[7] = exact[key][7]
+        measured = expect(exact[key], honest, "float16", root_mean_square(rows) * np.sqrt(300)).allowance
+        return expect_in_layer(key, exact, honest, "float16", {}).allowance, measured
+
+    floored, measured = allowance(1)
+    assert floored == measured
+    floored, measured = allowance(1000)
+    assert measured.atol < unit_roundoff("float16") * 1000 * np.sqrt(300) < floored.atol
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import os
 
 import pytest
 
+from bert_parity.fixtures.parameters import LAYER_PARAMETERS
 from bert_parity.parity import check
 from bert_parity.parity.arrays import DTYPES
 
@@ -65,3 +66,21 @@ def test_paddles_encoder(part):
         return encoder
 
     sweep([paddle_nn], SEEDS[part::PARTS], "float32", "cpu")
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize(("dtype", "factor"), [("float32", 1.0001), ("bfloat16", 1.5)])
+def test_outlying_features_raise_no_alarm_and_hide_no_wrong_gradient(pretrained, dtype, factor):
+    eager = torch_models()[0]
+
+    def wrong(config):
+        model = eager(config)
+        for parameter in model.layer[1].parameters():
+            parameter.register_hook(lambda gradient: gradient * factor)
+        return model
+
+    fixture = pretrained("sentence-transformers/all-MiniLM-L6-v2", seed=1, layers=3)
+    right, spoiled = check(eager, wrong, fixture=fixture, dtype=dtype, device="cpu").targets
+    assert right.status == "passed"
+    failed = {(item.key.layer, item.key.name) for item in spoiled.comparisons if not item.passed}
+    assert failed == {(1, name) for name in LAYER_PARAMETERS if name != "key.bias"}
