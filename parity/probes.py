@@ -36,6 +36,19 @@ def probe_fixture(fixture: Fixture, dtype: str) -> Fixture:
     )
 
 
+def staged_fixture(fixture: Fixture, active: int) -> Fixture:
+    """The network with all but its first `active` layers idle: they only standardise their input."""
+
+    def staged(name: str, array: np.ndarray) -> np.ndarray:
+        layer, role = split_name(name)
+        if layer is None or layer < active or role.startswith(_READERS):
+            return array
+        return np.full_like(array, role.endswith("norm.weight"))
+
+    weights = {name: staged(name, array) for name, array in fixture.weights.items()}
+    return replace(fixture.without_embeddings(), weights=weights)
+
+
 def with_embeddings(fixture: Fixture) -> Fixture:
     """The fixture with token ids, embeddings and a pooler: its own, or else generated ones."""
     if fixture.tokens and fixture.outer_weights:

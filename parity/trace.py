@@ -1,4 +1,4 @@
-"""The trace file: what one target computed. docs/traces.md describes the format."""
+"""The trace file: what one target computed. docs/checking.md describes the format."""
 
 import contextlib
 import json
@@ -21,6 +21,8 @@ VERSION = 1
 
 # Before a run's name: the same run with the model's dropout forced off.
 STILL = "still-"
+# Before a number: the run in which only that many layers have their weights.
+STAGE = "stage-"
 # A tensor's padded rows, kept for the replay of mask faults and never compared.
 PADDING = "input.padding"
 

@@ -93,8 +93,6 @@ def _origin(oracle: Oracle, name: str, held: np.ndarray, expected: np.ndarray) -
     """Where a parameter's values came from, or None if they have nothing to do with the fixture's."""
     if not np.isfinite(held).all():
         return f"{name} holds NaN or infinity"
-    if _related(held, expected) or np.mean(held == expected) > 0.2:
-        return f"{name} is like the checkpoint's, but not equal to it"
     size = np.linalg.norm(held.astype(np.float64))
     for other, array in {**oracle.fixture.weights, **oracle.fixture.outer_weights}.items():
         if array.size != held.size:
@@ -105,6 +103,8 @@ def _origin(oracle: Oracle, name: str, held: np.ndarray, expected: np.ndarray) -
             return f"{name} holds {owner}"
         if size and abs(np.linalg.norm(oracle.given(array).astype(np.float64)) / size - 1) < 1e-9:
             return f"{name} holds the values of {owner} in another order"
+    if _related(held, expected) or np.mean(held == expected) > 0.2:
+        return f"{name} is like the checkpoint's, but not equal to it"
     return None
 
 

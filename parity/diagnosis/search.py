@@ -12,6 +12,7 @@ from bert_parity.parity.diagnosis.edits import Scene
 from bert_parity.parity.diagnosis.faults import KNOWN
 from bert_parity.parity.diagnosis.inquiry import UNEXPLAINED, Inquiry, Shared, non_finite
 from bert_parity.parity.diagnosis.replay import Evidence, failing_in, few_sequences
+from bert_parity.parity.diagnosis.stages import first_wrong_layer
 from bert_parity.parity.oracle.model import Oracle
 from bert_parity.parity.probes import probe_fixture
 from bert_parity.parity.results import Finding
@@ -28,6 +29,7 @@ _WHOLE_BATCH = (
 )
 _BUDGET = 2e12  # Operations for one target: about a minute.
 
+_ANY_LAYER = "No module of the model shows a layer's output, so the fault may be in any layer"
 _SEAMS = {
     (FORWARD, "input"): "The layer's input is not what the step before it returned",
     (FORWARD, "encoder.output"): "The model does not return its last layer's output as it is",
@@ -71,7 +73,20 @@ class _Diagnosis:
         first = self._failures[0].key
         if not any(self._accounts_for(finding.key, first) for finding in findings):
             findings.append(self._between_layers(first))
+        if len(findings) == 1:
+            findings = [self._placed_by_stages(findings[0])]
         return sorted(dict.fromkeys(findings), key=lambda finding: finding.key.order)
+
+    def _placed_by_stages(self, finding: Finding) -> Finding:
+        """A fault that no replay could place, and that first showed in the model's output."""
+        at_the_end = finding.key == Key(self._oracle.depth - 1, FORWARD, "output")
+        if not at_the_end or finding.cause not in (None, "dropout-active", "non-finite"):
+            return finding
+        if (layer := first_wrong_layer(self._oracle, self._trace)) is None:
+            return finding
+        detail = finding.detail.removesuffix(f". {_ANY_LAYER}")
+        detail += ". With weights for one more layer at a time, the output first goes wrong at this one"
+        return replace(finding, key=Key(layer, FORWARD, "output"), detail=detail)
 
     def _accounts_for(self, fault: Key, failure: Key) -> bool:
         """Whether a fault comes before a failure, or in the same run of layers."""
@@ -101,7 +116,7 @@ class _Diagnosis:
         # in a layer that the verdict failed, and only once.
         firsts = {finding.key.layer: finding for finding in reversed(findings) if finding.cause is None}
         unexplained = list(firsts.values()) if wrong else []
-        named = [finding for finding in findings if finding.cause]
+        named = [finding for finding in findings if _stands(finding, firsts.get(finding.key.layer))]
         if wrong & self._alone and not named and not unexplained:
             unexplained = [Finding(min(wrong & self._alone, key=lambda key: key.order), None, UNEXPLAINED)]
         return named + [self._with_hints(finding) for finding in unexplained]
@@ -211,8 +226,14 @@ class _Diagnosis:
             )
             and self._oracle.depth > 1
         ):
-            hints.append("No module of the model shows a layer's output, so the fault may be in any layer")
+            hints.append(_ANY_LAYER)
         return replace(finding, detail=". ".join(hints))
+
+
+def _stands(finding: Finding, unexplained: Finding | None) -> bool:
+    """Another order of the norms changes what a layer's tensors are, so it must explain the earlier too."""
+    doubtful = unexplained is not None and unexplained.key.order < finding.key.order
+    return finding.cause is not None and not (finding.cause == "norm-order" and doubtful)
 
 
 def _dropout_at(key: Key) -> Finding:

@@ -97,13 +97,11 @@ def pair_line(pair: Pair) -> str:
 def ratio_text(ratio: float) -> str:
     if math.isinf(ratio):
         return "inf"
-    return (
-        f"{ratio:.2f}"
-        if ratio < 10
-        else f"{ratio:.0f}"
-        if ratio < 1e4
-        else f"{ratio:.0e}".replace("e+0", "e")
-    )
+    if ratio > 1e9:  # A weight's allowance is next to nothing.
+        return ">1e9"
+    if ratio >= 1e4:
+        return f"{ratio:.0e}".replace("e+0", "e")
+    return f"{ratio:.2f}" if ratio < 10 else f"{ratio:.0f}"
 
 
 def count(number: int, noun: str) -> str:

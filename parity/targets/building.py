@@ -14,7 +14,13 @@ from typing import Any
 from bert_parity.fixtures.config import BertConfig, hugging_face_config
 from bert_parity.fixtures.errors import InputError
 from bert_parity.kernels.backends import backend_name, cuda_problem, use_backend
-from bert_parity.parity.targets.framework import Framework, Module, imported_frameworks, side_of
+from bert_parity.parity.targets.framework import (
+    Framework,
+    Module,
+    forward_owner,
+    imported_frameworks,
+    side_of,
+)
 from bert_parity.parity.targets.models import DynamicModel, Model, StaticModel
 from bert_parity.parity.targets.spec import BUILT_IN, CannotRun, Job, Target, names_file
 
@@ -78,11 +84,8 @@ def _users(
 
 def _body(module: Module) -> Module:
     """A Hugging Face model without its task head."""
-    return (
-        getattr(module, "base_model", module)
-        if type(module).__module__.startswith("transformers.")
-        else module
-    )
+    stock = forward_owner(module).__module__.startswith("transformers.")
+    return getattr(module, "base_model", module) if stock else module
 
 
 def _ready(framework: Framework, module: Module, job: Job, built_in: bool) -> DynamicModel:

@@ -9,6 +9,7 @@ import numpy as np
 
 from bert_parity.fixtures.errors import InputError
 from bert_parity.parity.arrays import cast, numpy_dtype
+from bert_parity.parity.settings import MASK_CONVENTIONS
 from bert_parity.parity.targets.framework import Framework, Module, Tensor
 
 
@@ -33,6 +34,17 @@ def takes_hidden_states(model: Module) -> bool:
     """Whether a model that has embeddings says, by its first argument's name, that it starts after them."""
     first = next(iter(argument_names(model)), "")
     return any(word in first for word in ("hidden", "embed", "feature", "state"))
+
+
+def how_it_was_called(with_ids: bool, convention: str) -> str:
+    """For a model that raised an error, which may be because it wanted other arguments."""
+    first = (
+        "token ids, since it has embeddings; name its first argument hidden_states to start after them"
+        if with_ids
+        else "hidden states as [B, S, H]"
+    )
+    mask = f"{convention} ({MASK_CONVENTIONS[convention]}); --mask chooses another kind"
+    return f"The model was given {first}.\nIts mask was {mask}."
 
 
 def call_with_ids(model: Module, inputs: Mapping[str, Tensor]) -> Any:

@@ -90,6 +90,10 @@ class Framework(ABC):
         """Whether a compiler is following the Python code. It must see the model alone, not our watching."""
         return False
 
+    def is_compiled(self, module: Module) -> bool:
+        """Whether a compiler that gives no such sign takes this module. Nothing inside it is watched."""
+        return False
+
     def modules(self, module: Module, path: str = "") -> Iterator[tuple[str, Module]]:
         """Every module, under every path that leads to it."""
         yield path, module

@@ -110,6 +110,7 @@ class DynamicModel:
         self.parameters = framework.parameters(module)
         self.shapes = {name: tuple(item.shape) for name, item in self.parameters.items()}
         self.identities: dict[str, object] = {name: id(item) for name, item in self.parameters.items()}
+        self._has_run = False
         self.fused = any(_is_ours(item) for item in self._modules.values())
         self.uncertain: set[str] = set()
         self.embedded: dict[str, bool] = {}
@@ -205,10 +206,16 @@ class DynamicModel:
         if settings.mask != "auto" and not self._built_in:
             convention = settings.mask
         mask = framework.tensor(calling.mask_array(fixture.mask, convention, run.job.compute_dtype))
-        if whole:
-            result = self._forward_from_ids(run, names, hidden, mask)
-        else:
-            result = call(hidden, mask, **self._options(run))  # type: ignore[call-arg]
+        try:
+            if whole:
+                result = self._forward_from_ids(run, names, hidden, mask)
+            else:
+                result = call(hidden, mask, **self._options(run))  # type: ignore[call-arg]
+        except Exception as error:
+            if not self._built_in and not self._has_run:
+                error.add_note(calling.how_it_was_called(whole, convention))
+            raise
+        self._has_run = True
         return calling.hidden_output(framework, result, fixture.hidden_states.shape, int(fixture.mask.sum()))
 
     def _options(self, run: Run) -> dict[str, Any]:

@@ -44,15 +44,16 @@ def intercepted(framework: Framework, module: Module, around: Around) -> Iterato
     original: Any = type(module)
     inside = False
 
-    def routed(method: Callable[..., Any]) -> Callable[..., Any]:
+    def routed(method: Any) -> Callable[..., Any]:
         @functools.wraps(method)
         def call(self: Module, /, *args: Any, **kwargs: Any) -> Any:
             nonlocal inside
+            bound = method.__get__(self, original)  # A compiled `forward` is more than a function.
             if framework.is_tracing() or inside:
-                return method(self, *args, **kwargs)
+                return bound(*args, **kwargs)
             inside = True
             try:
-                return around(functools.partial(method, self), args, kwargs)
+                return around(bound, args, kwargs)
             finally:
                 inside = False
 
@@ -82,22 +83,27 @@ class Observer:
     def attached(
         self, modules: Mapping[str, Module], parameters: Mapping[str, Tensor], names: ParameterMap
     ) -> Iterator[None]:
-        wanted: list[tuple[Module, Around]] = []
+        wanted: list[tuple[str, Around]] = []
         for layer in range(self._run.depth):
             for module, tensors in _INNER.items():
                 if (path := names.module_path(layer, module)) is not None:
                     stock = self._framework.is_stock(modules[path])
-                    wanted.append((modules[path], functools.partial(self._inner, layer, tensors, stock)))
+                    wanted.append((path, functools.partial(self._inner, layer, tensors, stock)))
             # Where layers are spread over several lists, their common parent is the whole stack.
             path = names.layer_path(layer)
             if self._run.depth == 1 or path != names.layer_path((layer + 1) % self._run.depth):
-                wanted.append((modules[path], functools.partial(self._layer, layer)))
-        owners = [id(module) for module, _ in wanted]
+                wanted.append((path, functools.partial(self._layer, layer)))
+        owners = [id(modules[path]) for path, _ in wanted]
+        compiled = tuple(
+            f"{path}.".lstrip(".") for path, module in modules.items() if self._framework.is_compiled(module)
+        )
         with contextlib.ExitStack() as stack:
-            for module, around in wanted:
-                if owners.count(id(module)) == 1:  # A shared module's calls cannot be told apart.
-                    stack.enter_context(intercepted(self._framework, module, around))
-            stack.enter_context(self._functional_norms(parameters, names))
+            for path, around in wanted:
+                # A shared module's calls cannot be told apart.
+                if owners.count(id(modules[path])) == 1 and not path.startswith(compiled):
+                    stack.enter_context(intercepted(self._framework, modules[path], around))
+            if not compiled:
+                stack.enter_context(self._functional_norms(parameters, names))
             yield
 
     def _functional_norms(

@@ -5,6 +5,8 @@ targets use asks Paddle to compute: no cast, no loss and no sum.
 """
 
 import contextlib
+import inspect
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
@@ -13,6 +15,7 @@ from unittest import mock
 
 import numpy as np
 import paddle
+from paddle.jit.dy2static.program_translator import StaticFunction
 from paddle.nn import functional
 
 from bert_parity.encoders.paddle import BertEncoder
@@ -119,8 +122,16 @@ class Side(Framework):
         if parameter.grad is not None:
             parameter.clear_gradient(False)
 
-    def gradients_enabled(self, enabled: bool) -> AbstractContextManager[Any]:
-        return paddle.set_grad_enabled(enabled)
+    @contextlib.contextmanager
+    def gradients_enabled(self, enabled: bool) -> Iterator[None]:
+        with (
+            paddle.set_grad_enabled(enabled),
+            _programs_with_backward() if enabled else contextlib.nullcontext(),
+        ):
+            yield
+
+    def is_compiled(self, module: Module) -> bool:
+        return isinstance(inspect.getattr_static(module, "forward", None), StaticFunction)
 
     def dropout_disabled(self) -> AbstractContextManager[Any]:
         dropout = functional.dropout
@@ -135,6 +146,20 @@ class Side(Framework):
     def stock_call(self, model: Module) -> tuple[str, Callable[[Tensor, Tensor], Any]] | None:
         stock = forward_owner(model) in (paddle.nn.TransformerEncoder, paddle.nn.TransformerEncoderLayer)
         return ("additive", model) if stock else None
+
+
+@contextlib.contextmanager
+def _programs_with_backward() -> Iterator[None]:
+    """`to_static` gives parameters no gradients in evaluation mode. The mode that dropout reads stays off."""
+    always = property(lambda _: True, lambda _, value: None)
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch.object(StaticFunction, "_is_train_mode", lambda _: True, create=True))
+        for name in ("partial_program", "pir_partial_program"):
+            if module := sys.modules.get(f"paddle.jit.dy2static.{name}"):
+                stack.enter_context(
+                    mock.patch.object(module.PartialProgramLayer, "training", always, create=True)
+                )
+        yield
 
 
 def _tf32() -> bool:

@@ -15,17 +15,18 @@ import numpy as np
 from bert_parity.fixtures.config import BertConfig
 from bert_parity.fixtures.errors import InputError, first_line, some_of
 from bert_parity.fixtures.fixture import Fixture
-from bert_parity.parity.probes import probe_fixture
+from bert_parity.parity.probes import probe_fixture, staged_fixture
 from bert_parity.parity.results import ERROR, SKIPPED
 from bert_parity.parity.targets.building import built
 from bert_parity.parity.targets.models import Model
 from bert_parity.parity.targets.recording import Run
 from bert_parity.parity.targets.spec import CannotRun, Job, Target
 from bert_parity.parity.targets.weights import Parameters
-from bert_parity.parity.tensors import CHAIN, ISOLATED, PROBE
-from bert_parity.parity.trace import STILL, Header, Trace, TraceWriter, writing
+from bert_parity.parity.tensors import CHAIN, FORWARD, ISOLATED, PROBE, Key
+from bert_parity.parity.trace import STAGE, STILL, Header, Trace, TraceWriter, writing
 
 _FRAMES_SHOWN = 4
+_MOST_STAGED = 2**25  # Parameters.
 
 
 @dataclass(frozen=True)
@@ -103,7 +104,10 @@ def _record_runs(
             isolated = replace(chain, case=ISOLATED, feeds=feeds, differentiated=set())
             model.run(isolated, parameters.names)
         parameters.record_gradients(isolated)
-    _record_probe(model, parameters, fixture, job, writer, PROBE)
+    _record_on(model, parameters, probe_fixture(fixture, job.settings.dtype), job, writer, PROBE)
+    if _needs_stages(chain):
+        for active in range(chain.depth):
+            _record_on(model, parameters, staged_fixture(fixture, active), job, writer, f"{STAGE}{active}")
 
     header.extra_parameters = sorted(f"layer.{key.layer}.{key.name}" for key in parameters.extra.values())
     for names, note in (
@@ -114,13 +118,20 @@ def _record_runs(
             header.not_checked.append(note.format(some_of(names, 2)))
 
 
-def _record_probe(
+def _needs_stages(chain: Run) -> bool:
+    """Whether the model hid where its layers end, and is small enough to be loaded once for each."""
+    ends = [chain.has(Key(layer, FORWARD, "output")) for layer in range(chain.depth - 1)]
+    size = sum(array.size for array in chain.fixture.weights.values())
+    return bool(ends) and not any(ends) and size <= _MOST_STAGED
+
+
+def _record_on(
     model: Model, parameters: Parameters, fixture: Fixture, job: Job, writer: TraceWriter, case: str
 ) -> None:
-    probe = probe_fixture(fixture, job.settings.dtype)
+    """A forward run on other weights than the check's own."""
     with parameters.kept():
-        parameters.load(probe)
-        model.run(Run(job, probe, writer, case), parameters.names)
+        parameters.load(fixture)
+        model.run(Run(job, fixture, writer, case), parameters.names)
 
 
 def _record_without_dropout(target: Target, fixture: Fixture, job: Job, writer: TraceWriter) -> None:
@@ -133,7 +144,7 @@ def _record_without_dropout(target: Target, fixture: Fixture, job: Job, writer: 
         if not job.settings.keep_weights:
             parameters.load(fixture)
         model.run(Run(job, fixture, writer, STILL + CHAIN), parameters.names)
-        _record_probe(model, parameters, fixture, job, writer, STILL + PROBE)
+        _record_on(model, parameters, probe_fixture(fixture, job.settings.dtype), job, writer, STILL + PROBE)
 
 
 def with_dropout(config: BertConfig, probability: float) -> BertConfig:

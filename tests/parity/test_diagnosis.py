@@ -192,3 +192,37 @@ def test_a_given_tolerance_replaces_the_measured_one(small):
     faulty = port(faults={1: "tanh"})
     assert check(faulty, fixture=small, device="cpu", atol=0.1).passed
     assert not check(port(), fixture=small, device="cpu", atol=0, rtol=0).passed
+
+
+@pytest.mark.parametrize(
+    ("layer", "fault", "cause"),
+    [
+        (0, "causal", None),
+        (1, "quick-gelu", None),
+        (2, "rolled-heads", None),
+        (0, "dropout", "dropout-active"),
+    ],
+)
+def test_a_fault_is_placed_in_a_port_that_shows_only_its_output(framework, layer, fault, cause, small):
+    result = diagnosed(framework, {layer: fault}, small, "opaque")
+    assert causes(result) == [(layer, cause)]
+    assert "any layer" not in result.findings[0].detail
+
+
+def test_a_fault_that_shows_in_idle_layers_too_is_said_to_be_anywhere(small):
+    class Encoder(port(style="opaque")):
+        def forward(self, x, mask):
+            return super().forward(x, mask) * 1.001
+
+    assert "may be in any layer" in check(Encoder, fixture=small, device="cpu").targets[0].findings[0].detail
+
+
+def test_norms_that_changed_places_are_not_taken_for_pre_norm(small):
+    def build(config):
+        model = port()(config)
+        layer, plain = model.layer[2], model.layer[2].norm
+        other = {True: layer.output.LayerNorm, False: layer.attention.output.LayerNorm}
+        layer.norm = lambda module, x, first=False: plain(other[first], x)
+        return model
+
+    assert causes(check(build, fixture=small, device="cpu").targets[0]) == [(2, None)]

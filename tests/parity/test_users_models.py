@@ -408,3 +408,60 @@ def test_a_fixture_that_overflows_the_dtype_is_refused(run, small):
     huge = dataclasses.replace(small, hidden_states=small.hidden_states * np.float32(3e3))
     with pytest.raises(InputError, match="even a correct computation overflows float16"):
         run(port(), fixture=huge, dtype="float16")
+
+
+@pytest.mark.paddle
+@pytest.mark.parametrize("full_graph", [True, False])
+@pytest.mark.parametrize("compiled", ["encoder", "layers"])
+def test_a_paddle_model_is_checked_through_to_static(run, compiled, full_graph):
+    paddle = pytest.importorskip("paddle")
+    if not full_graph and paddle.__version__.startswith("2."):
+        pytest.skip("Paddle 2 converts whole graphs")
+
+    def build(config, activation="gelu"):
+        sizes = config.hidden_size, config.num_attention_heads, config.intermediate_size
+        encoder = paddle.nn.TransformerEncoder(paddle.nn.TransformerEncoderLayer(*sizes, 0.1, "gelu"), 3)
+        encoder.layers[1].activation = getattr(paddle.nn.functional, activation)
+        for layer in encoder.layers:
+            layer.norm1._epsilon = layer.norm2._epsilon = config.layer_norm_eps
+        for module in [encoder] if compiled == "encoder" else encoder.layers:
+            paddle.jit.to_static(module, full_graph=full_graph)
+        return encoder
+
+    right, wrong = run(build, lambda config: build(config, "relu"), mask="additive").targets
+    assert right.status == "passed", right
+    assert any(item.key.is_parameter for item in right.comparisons)
+    assert (wrong.cause, wrong.first_divergence.layer) == ("activation", 1)
+
+
+def test_a_subclass_of_a_model_with_a_task_head_is_checked_without_it(run, transformers):
+    class Classifier(transformers.BertForSequenceClassification):
+        pass
+
+    assert run(Classifier).passed
+
+
+def test_a_model_that_rejects_its_arguments_is_told_what_they_were(run):
+    class Encoder(port()):
+        def forward(self, x, mask):
+            return super().forward(x, mask[:, 0, 0, :] == 0)
+
+    assert "Its mask was keep (integer [B, S], 1 for a real token); --mask" in str(run(Encoder))
+    assert run(Encoder, mask="additive").passed
+
+
+def test_a_parameter_from_another_layer_is_named_though_the_two_are_alike(run, small):
+    first = small.weights["layer.0.ffn_norm.weight"]
+    fixture = dataclasses.replace(small, weights={**small.weights, "layer.1.ffn_norm.weight": first * 1.1})
+
+    def build(config):
+        model = port()(config)
+        weights = export_weights(
+            {**fixture.weights, "layer.1.ffn_norm.weight": first}, fixture.config, "huggingface"
+        )
+        model.load_state_dict(
+            {name.removeprefix("encoder."): torch.tensor(array) for name, array in weights.items()}
+        )
+        return model
+
+    assert "holds layer 0's ffn_norm.weight" in str(run(build, fixture=fixture, keep_weights=True))
