@@ -30,8 +30,9 @@ class _Tiling(NamedTuple):
     def kernel(self, source: Program) -> Kernel:
         staged_columns = self.columns // (2 if self.columns == _HALVED_COLUMNS else 1)
         shared = 2 * (self.stages * (self.rows + self.columns) * BOX + self.rows * staged_columns) + 256
-        warps = self.rows // 16 + (4 if self.columns > 128 else 5)
-        return Kernel(source, f"product_{self.rows}x{self.columns}", 32 * warps, shared)
+        # Two consumer warpgroups take over the registers of a third, of which one thread fetches.
+        threads = 384 if self.rows == 128 else 160
+        return Kernel(source, f"product_{self.rows}x{self.columns}", threads, shared)
 
 
 _TILINGS = (

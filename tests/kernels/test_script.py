@@ -7,7 +7,7 @@ from contextlib import nullcontext
 import numpy as np
 import pytest
 
-from bert_parity.encoders import stack
+from bert_parity.encoders import fused_layer
 from bert_parity.encoders.operation import Call
 from bert_parity.kernels import context
 from bert_parity.kernels.buffer import Buffer
@@ -61,7 +61,7 @@ def step(ctx, index, key, master, base):
     weights = [new(shape, "float32" if master else "float16") for shape in shapes]
     weights[3].pointer += 4 * master
     inputs = [new((ROWS, h), "float16"), new((Sequences.table_size(COUNT, ROWS),), "int32"), None, *weights]
-    operation = stack.EncoderLayer(index, 4, "gelu_erf", 1e-12, 0.1, 0.2, dtype="float16")
+    operation = fused_layer.EncoderLayer(index, 4, "gelu_erf", 1e-12, 0.1, 0.2, dtype="float16")
     call = Call(ctx, new((1,), "int64") if key == "tensor" else key, save=True)
     out, *saved = operation.forward(call, inputs)
     wanted = ["float16", None, None, *(weight.dtype for weight in weights)]
@@ -94,7 +94,7 @@ def test_a_later_layer_repeats_the_first_ones_script(launches, monkeypatch, key,
 
     # The ops themselves, with every allocation where the script put it.
     scratches = [buffer.pointer for buffer in dealt if buffer.dtype == "uint8"]
-    monkeypatch.setattr(stack, "is_recording", lambda: True)
+    monkeypatch.setattr(fused_layer, "is_recording", lambda: True)
     probe = step(context.Context(allocator(itertools.count(0, 512)), 0), 7, key, master, 2**43)
     kept_at = {
         found.pointer // 512: real.pointer for found, real in zip(probe, results, strict=True) if found

@@ -23,8 +23,8 @@ struct Epilogue {
 
 // A warp's unit of epilogue work: a lane has kCount chunks, one below the other, and a row has kAcross lanes.
 //
-// Making a band starts its loads. Few warps run the epilogue of a GEMM, so each step takes all the chunks
-// in straight-line code, which lets their latencies overlap.
+// Making a band starts its loads. A GEMM has few warps, so each step takes all the chunks in straight-line
+// code, which lets their latencies overlap.
 template <int kAcross, int kCount>
 struct Band {
   static constexpr int kDown = 32 / kAcross, kRows = kDown * kCount, kColumns = kAcross * kChunk;

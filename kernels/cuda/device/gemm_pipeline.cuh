@@ -70,7 +70,7 @@ struct GemmPipeline {
     }
   }
 
-  // sums = the product over `steps` (at least 1) stages. `meanwhile(step)` runs under the multiplication.
+  // sums = the product over `steps` (at least 1) stages. `meanwhile()` runs under the multiplication.
   template <int kCount, class Meanwhile>
   DEVICE void consume(float (&sums)[kCount], int group, int steps, Meanwhile meanwhile) {
     int previous = 0;
@@ -86,7 +86,7 @@ struct GemmPipeline {
       wgmma_wait<1>();
       if (step > 0) release(previous);
       previous = cursor.stage;
-      meanwhile(step);
+      meanwhile();
     }
     wgmma_wait<0>();
     pin(sums);

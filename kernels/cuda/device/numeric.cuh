@@ -221,6 +221,4 @@ DEVICE void fill(float (&values)[kCount], float value) {
 // Dynamic shared memory. No kernel that uses it has static shared memory, so the alignment holds.
 extern __shared__ __align__(1024) u8 shared_memory[];
 
-DEVICE void prefetch_to_l2(const void* line) { asm volatile("prefetch.global.L2 [%0];" ::"l"(line)); }
-
 DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
