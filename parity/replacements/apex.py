@@ -22,6 +22,7 @@ from bert_parity.parity.replacements.subject import (
     Truth,
     draw_lengths,
     draw_parameter,
+    require_keys,
 )
 from bert_parity.parity.settings import Settings
 
@@ -57,8 +58,7 @@ class _Apex(Subject):
 
     def require_measurable(self) -> None:
         super().require_measurable()
-        if self.keys < 2:
-            raise InputError("With one key, attention has nothing to choose. Give a length of 2 or more.")
+        require_keys(self.keys)
 
     def _layout(self) -> dict[str, tuple[str, ...]]:
         """Each parameter, with {} for "weight" or "bias", and the projections interleaved in each head."""

@@ -19,6 +19,7 @@ from bert_parity.parity.replacements.subject import (
     Truth,
     draw_lengths,
     draw_parameter,
+    require_keys,
 )
 from bert_parity.parity.settings import Settings
 
@@ -41,6 +42,10 @@ class NpuAttention(Subject):
     @property
     def _scores(self) -> tuple[int, int, int, int]:
         return self.batch, self.heads, self.length, self.source_length or self.length
+
+    def require_measurable(self) -> None:
+        super().require_measurable()
+        require_keys(self._scores[3])
 
     def _runs(self, settings: Settings) -> tuple[str, ...]:
         return ("", _REPLAYED) if settings.dropout else ("",)

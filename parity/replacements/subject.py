@@ -124,6 +124,11 @@ def draw_parameter(
     return draws.normal(seed, name, shape, 0.25) + np.float32(gain)
 
 
+def require_keys(count: int) -> None:
+    if count < 2:
+        raise InputError("With one key, attention has nothing to choose. Give a length of 2 or more.")
+
+
 def draw_lengths(seed: int, batch: int, longest: int) -> np.ndarray:
     """Uneven lengths. With two sequences or more, the last is full and the first is not."""
     lengths = draws.integers(seed, "lengths", (batch,), 1, longest + 1)

@@ -67,6 +67,8 @@ def test_a_sweep_reports_each_seed(tmp_path, capsys):
         ("--module decoder --preset tiny", "--preset does not apply"),
         ("--module npu-attention --norm-add", "--norm-add does not apply"),
         ("--module decoder --heads 1 --head-size 4 --target torch-fused", "too few numbers"),
+        ("--module self-attention --length 1 --target torch-fused", "one key"),
+        ("--module npu-attention --source-length 1 --target torch-fused", "one key"),
         ("--module decoder --steps 0", "--steps is 0"),
         ("--module decoder --target paddle-static", "not run here"),
         ("--module decoder --dropout 0.1 --target torch-fused", "no dropout"),
