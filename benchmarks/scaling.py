@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -31,6 +32,8 @@ DTYPE = "float16"
 
 def _peak_gigabytes(step: Callable[[], Any]) -> list[float]:
     """What a step allocates beyond its weights and input: activations, scratch and gradients."""
+    # Autograd's thread frees the last step's gradients late. Counted in `before`, they would flatter this.
+    time.sleep(0.1)
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     step()
