@@ -50,7 +50,7 @@ def option_parser(description: str | None) -> argparse.ArgumentParser:
     )
     add("--device", choices=("auto", "cpu"), default="auto", help="default: a GPU if there is one")
     add("--seed", type=int, default=0)
-    add("--log", metavar="FILE", help="write the MLPerf events here, and not to standard output")
+    add("--events", metavar="FILE", help="write the MLPerf events here, and not to standard output")
     return parser
 
 
@@ -123,8 +123,8 @@ class Log:
         elif self._speaks:
             self._events = mllog.get_mllogger()
             mllog.config(root_dir=str(Path(__file__).parent), default_stack_offset=2)
-            if options.log:
-                self._events.logger.handlers = [logging.FileHandler(options.log, "w")]
+            if options.events:
+                self._events.logger.handlers = [logging.FileHandler(options.events, "w")]
         self._emit("start", "init_start")
         self._emit("event", "submission_benchmark", "bert")
         self._emit("event", "seed", options.seed)

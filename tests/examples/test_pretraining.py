@@ -24,7 +24,7 @@ def script(framework, example):
 
 
 def test_the_loss_falls_on_the_generated_shard(script, capsys, losses_in, tmp_path):
-    script.main(["--steps", "30", "--device", "cpu", "--log", str(tmp_path / "log")])
+    script.main(["--steps", "30", "--device", "cpu", "--events", str(tmp_path / "log")])
     printed = capsys.readouterr().out
     first, *_, last = losses_in(printed)
     assert last < first - 0.7
@@ -46,7 +46,7 @@ def test_given_shards_and_the_events(script, capsys, losses_in, events_in, tmp_p
         "--device",
         "cpu",
     ]
-    script.main([*words, "--dtype", "bfloat16", "--log", str(tmp_path / "log")])
+    script.main([*words, "--dtype", "bfloat16", "--events", str(tmp_path / "log")])
     events = events_in(tmp_path / "log")
     intervals = [event["key"] for event in events if event["event_type"] != "POINT_IN_TIME"]
     assert intervals == ["init_start", "init_stop", "run_start", "run_stop"]
@@ -59,7 +59,7 @@ def test_given_shards_and_the_events(script, capsys, losses_in, events_in, tmp_p
 def test_a_missing_shard_is_refused_in_one_line(script, capsys, tmp_path):
     with pytest.raises(SystemExit, match="2"):
         script.main(
-            ["--shards", str(tmp_path / "absent.hdf5"), "--device", "cpu", "--log", str(tmp_path / "log")]
+            ["--shards", str(tmp_path / "absent.hdf5"), "--device", "cpu", "--events", str(tmp_path / "log")]
         )
     assert "absent.hdf5" in capsys.readouterr().err.splitlines()[-1]
 
@@ -110,7 +110,7 @@ def test_two_processes_under_paddles_launcher(launch, port):
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_pytorch_learns_on_a_gpu(example, capsys, losses_in, tmp_path, dtype):
-    example("pretrain_pytorch").main(["--steps", "40", "--dtype", dtype, "--log", str(tmp_path / "log")])
+    example("pretrain_pytorch").main(["--steps", "40", "--dtype", dtype, "--events", str(tmp_path / "log")])
     printed = capsys.readouterr().out
     first, *_, last = losses_in(printed)
     assert "1 x cuda" in printed
