@@ -40,9 +40,8 @@ def cases() -> list[Case]:
         """The first turn finds the kernel cache empty. A result counts only once it is verified."""
         paths = [str(Path(folder.name, name)) for name in ("fixture.h5", "results.npz", "cache")]
         command = [sys.executable, "-m", "benchmarks.one_process", framework, *paths[:2], str(DROPOUT_KEY)]
-        printed = subprocess.check_output(
-            command, env=os.environ | {"BERT_PARITY_CACHE": paths[2]}, text=True
-        )
+        caches = {"BERT_PARITY_CACHE": paths[2], "CUDA_CACHE_DISABLE": "1"}  # NVRTC has one of its own
+        printed = subprocess.check_output(command, env=os.environ | caches, text=True)
         with np.load(paths[1]) as results:
             require_close(
                 framework, [torch.tensor(array, device="cuda") for array in results.values()], expected()
