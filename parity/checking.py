@@ -142,7 +142,8 @@ def assess(
         for name in traces()
         if judgements[name].against_first
     ]
-    return Report(_subject(oracle.fixture, reference), settings, results, pairs, gaps.of_settings(settings))
+    not_checked = gaps.of_fixture(oracle.fixture) + gaps.of_settings(settings)
+    return Report(_subject(oracle.fixture, reference), settings, results, pairs, not_checked)
 
 
 def _run_reference(

@@ -1,6 +1,7 @@
 """What a check did not check."""
 
 from bert_parity.fixtures.errors import some_of
+from bert_parity.fixtures.fixture import Fixture
 from bert_parity.parity.settings import Settings
 from bert_parity.parity.tensors import BACKWARD, CHAIN, FORWARD, FORWARD_ORDER, ISOLATED, UNSEEN, Key
 from bert_parity.parity.trace import Header
@@ -20,6 +21,15 @@ _INNER = [
 ]
 # With an allowance this large a share of the tensor itself, only gross faults would show.
 _LOOSE = 0.5
+
+
+def of_fixture(fixture: Fixture) -> list[str]:
+    notes = []
+    if fixture.mask[fixture.lengths > 0].all():
+        notes.append("the mask, since no sequence has padding; give sequences of different lengths")
+    if fixture.lengths.max() < 2:
+        notes.append("attention's scores, since no sequence has two tokens")
+    return notes
 
 
 def of_settings(settings: Settings) -> list[str]:

@@ -226,3 +226,13 @@ def test_norms_that_changed_places_are_not_taken_for_pre_norm(small):
         return model
 
     assert causes(check(build, fixture=small, device="cpu").targets[0]) == [(2, None)]
+
+
+@pytest.mark.parametrize(
+    ("lengths", "fault", "note"),
+    [([9, 9], "mask-ignored", "the mask"), ([1, 1], "no-scale", "attention's scores")],
+)
+def test_a_pass_names_what_its_batch_cannot_show(lengths, fault, note, small):
+    report = check(port(faults={1: fault}), fixture=generate_fixture(small.config, lengths), device="cpu")
+    assert report.passed and f"{note}, since no sequence has" in str(report)
+    assert "no sequence" not in str(check(port(), fixture=small, device="cpu"))
