@@ -7,6 +7,7 @@ import numpy as np
 
 from bert_parity.fixtures.errors import InputError, some_of
 from bert_parity.fixtures.formats import read_arrays
+from bert_parity.fixtures.formats.stored import StoredArrays
 from bert_parity.parity.arrays import upload
 from bert_parity.parity.tensors import FORWARD, Key
 from bert_parity.parity.verdict.comparison import Allowance, Comparison, Expected, root_mean_square
@@ -33,15 +34,18 @@ def compare_dumps(
     first: str, second: str, rtol: float | None, atol: float | None, common_only: bool
 ) -> Iterator[Entry]:
     """In the first file's order, reading one pair at a time."""
-    ours, theirs = read_arrays(first), read_arrays(second)
+    ours, theirs = _read(first), _read(second)
     if not ours.keys() & theirs.keys():
         raise InputError(
             f"{first} has the keys [{some_of(list(ours))}] and {second} has [{some_of(list(theirs))}], "
             "so nothing would be compared. Save the same tensors under the same keys."
         )
-    for key in {**ours, **theirs}:
+    unread = ours.passed_over | theirs.passed_over
+    for key in {**ours, **theirs, **unread}:
         if key not in ours or key not in theirs:
-            if not common_only:
+            if not common_only and key in unread:
+                yield Entry(key, problem="not read as an array of numbers; --common-keys passes over it")
+            elif not common_only:
                 yield Entry(key, problem=f"only in {first if key in ours else second}")
         elif ours[key].shape != theirs[key].shape:
             yield Entry(key, problem=f"shapes {list(ours[key].shape)} and {list(theirs[key].shape)}")
@@ -54,10 +58,25 @@ def compare_dumps(
             )
 
 
+def _read(path: str) -> StoredArrays:
+    """Plain numbers count too, such as a loss or a list of them."""
+    arrays = read_arrays(path)
+    for key, value in list(arrays.passed_over.items()):
+        numbers = value if isinstance(value, list | tuple) else [value]
+        if key not in arrays and all(isinstance(number, int | float) for number in numbers):
+            array = np.array(arrays.passed_over.pop(key))
+            arrays.add(path, key, array.shape, array.copy)
+    return arrays
+
+
 def _compare(
     key: str, expected: np.ndarray, actual: np.ndarray, rtol: float | None, atol: float | None
 ) -> Comparison:
     tolerance = max(TOLERANCES.get(array.dtype.name, 0.0) for array in (expected, actual))
+    if expected.dtype.kind in "iu" and actual.dtype.kind in "iu":
+        # Beyond 2**53 a float64 cannot tell neighbours apart.
+        rounded = (expected != actual) & (expected.astype(np.float64) == actual.astype(np.float64))
+        actual = np.where(rounded, np.nextafter(actual, np.inf), actual)
     expected = upload(expected, np)
     magnitude = root_mean_square(expected[np.isfinite(expected)])
     wanted = Expected(expected, Allowance(tolerance, tolerance * magnitude), magnitude).overridden(rtol, atol)

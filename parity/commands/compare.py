@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "files", nargs="+", metavar="FILE", help="traces from `record`; or two .npz, HDF5 or reprod_log files"
     )
     add("--device", choices=DEVICES, default="auto", help="where the oracle runs")
-    add("--common-keys", action="store_true", help="pass over keys that only one of two plain files has")
+    add("--common-keys", action="store_true", help="compare only the arrays that both plain files have")
     options.add_verdict_options(parser)
 
 

@@ -173,3 +173,27 @@ def test_plain_files_need_a_key_in_common(cli):
         == 2
     )
     assert cli("compare", "a.npz", save("c.npz", {"ids": np.arange(5)}), "--common-keys").status == 0
+
+
+@pytest.mark.parametrize(
+    ("first", "second"), [(1.0, 2.0), ([1.0, 2.0], [1.0, 3.0]), (np.array([2**60]), np.array([2**60 + 1]))]
+)
+def test_plain_numbers_and_large_integers_count(cli, first, second):
+    assert cli("compare", save("a.npy", ARRAYS | {"x": first}), "a.npy").status == 0
+    run = cli("compare", "a.npy", save("b.npy", ARRAYS | {"x": second}))
+    assert run.status == 1 and "first x" in run.out
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.npz", ARRAYS | {"x": np.array(["text"])}),
+        ("a.h5", ARRAYS | {"x": "text"}),
+        ("a.npy", ARRAYS | {"x": [np.ones(2)]}),
+        ("a.npy", {"model": ARRAYS, "x": np.ones(2)}),
+    ],
+)
+def test_an_entry_that_is_not_read_is_not_passed_in_silence(cli, name, content):
+    run = cli("compare", save(name, content), name)
+    assert run.status == 1 and "x: not read as an array" in run.out
+    assert cli("compare", name, name, "--common-keys").status == 0
