@@ -27,9 +27,8 @@ class Row(NamedTuple):
 def _figure(result: Result, name: str) -> str:
     figure = result["figures"][name]
     spread = (figure["max"] - figure["min"]) / 2 / figure["median"]
-    return (
-        f"{figure['median']:#.3g}".rstrip(".") + f" {result['unit']}" + (f" ±{spread:.0%}" if spread else "")
-    )
+    median = f"{figure['median']:#.3g}" if figure["median"] < 99.5 else f"{figure['median']:.0f}"
+    return f"{median} {result['unit']}" + (f" ±{spread:.0%}" if spread else "")
 
 
 def rows(result: Result) -> Iterator[Row]:
