@@ -20,6 +20,8 @@ DTYPE_NAMES |= {torch.uint16: "int16", torch.uint32: "int32", torch.uint64: "int
 
 def dtype_name(dtype: torch.dtype) -> str:
     if dtype not in DTYPE_NAMES:
+        if not isinstance(dtype, torch.dtype):
+            raise TypeError(f"expected a torch.Tensor or its dtype, not another library's {dtype}")
         raise TypeError(f"the fused kernels do not take {dtype}")
     return DTYPE_NAMES[dtype]
 

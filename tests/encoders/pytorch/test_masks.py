@@ -61,6 +61,12 @@ def test_an_unclear_mask_is_refused(build, batch, device, change, message):
         build().to(device)(hidden, change(mask))
 
 
+def test_a_numpy_mask_is_refused_as_that(build, batch):
+    hidden, mask, _ = batch()
+    with pytest.raises(TypeError, match=r"torch\.Tensor"):
+        build()(hidden, mask.numpy(), False)
+
+
 def test_a_mask_that_wants_a_gradient_is_refused(build, batch):
     hidden, mask, gradient = batch()
     output = build(unpad=False)(hidden, (mask - 1.0).requires_grad_())[-1]
