@@ -65,17 +65,7 @@ class EdgeLayer(EncoderLayer):
         padded_is_spent = self.mask_dtype and _holds_packed_input(outputs[1:])
         return None if padded_is_spent else inputs[0], *inputs[1:-1], None, *outputs[1:]
 
-    def backward(
-        self, call: Call, inputs: Buffers, saved: Buffers, d_results: Buffers, wanted: Wanted
-    ) -> Buffers:
-        count = len(inputs)
-
-        def run(operation: EdgeLayer, call: Call, buffers: Buffers) -> Buffers:
-            return operation._backward_around(call, buffers[:count], buffers[count:-1], buffers[-1], wanted)
-
-        return self._repeat(call, tuple(wanted), run, [*inputs, *saved, d_results[0]])
-
-    def _backward_around(
+    def _backward(
         self, call: Call, inputs: Buffers, saved: Buffers, d_out: Buffer, wanted: Wanted
     ) -> Buffers:
         x, table, *others, to_packed, to_padded, _ = inputs
@@ -85,7 +75,7 @@ class EdgeLayer(EncoderLayer):
             table, x, saved = (saved[0], x, saved[1:]) if full else (saved[0], saved[1], saved[2:])
         if self.output_dtype and not full:
             d_out = packing.gather(call, d_out, to_packed, x.shape[:1])
-        d_x, *gradients = self._backward(call, [x, table, *others], saved, d_out, wanted[:-_INDEX_INPUTS])
+        d_x, *gradients = super()._backward(call, [x, table, *others], saved, d_out, wanted[:-_INDEX_INPUTS])
         if d_x and self.mask_dtype and not full:
             d_x = packing.gather(call, d_x, to_padded, to_padded.shape)
         return d_x, *gradients, *[None] * _INDEX_INPUTS
