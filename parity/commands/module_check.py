@@ -74,9 +74,8 @@ def _interpreters(arguments: argparse.Namespace) -> dict[str, str | None]:
     for name in [target.name for target in targets if target.built_in] + arguments.require:
         if name not in TARGETS or name not in [target.name for target in targets]:
             raise InputError(f"{name} is not run here. A module's targets are {', '.join(TARGETS)}.")
-    if arguments.timeout is not None and not arguments.timeout > 0:
-        raise InputError(f"--timeout is {arguments.timeout}. Give a number of seconds above 0.")
-    return pool.interpreters_for(targets, dict(item.rpartition("=")[::2] for item in arguments.python))
+    pool.check_timeout(arguments.timeout)
+    return pool.interpreters_for(targets, options.interpreters_from(arguments))
 
 
 def _run(subject: Subject, arguments: argparse.Namespace) -> int:

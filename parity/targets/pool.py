@@ -45,8 +45,7 @@ class Pool:
         progress: Progress | None = None,
         reuse: bool = False,
     ) -> None:
-        if timeout is not None and not timeout > 0:
-            raise InputError(f"--timeout is {timeout}. Give a number of seconds above 0.")
+        check_timeout(timeout)
         interpreters = interpreters_for(targets, python or {})
         self.progress: Progress = progress or (lambda _: None)
         self._timeout, self._reuse = timeout, reuse
@@ -123,6 +122,11 @@ class Pool:
         path = self.folder / f"{next(self._numbers)}.h5"
         self._files.callback(path.unlink, missing_ok=True)
         return path
+
+
+def check_timeout(timeout: float | None) -> None:
+    if timeout is not None and not timeout > 0:
+        raise InputError(f"--timeout is {timeout}. Give a number of seconds above 0.")
 
 
 def check_interpreters(python: Mapping[str, str], targets: Sequence[Target]) -> None:
