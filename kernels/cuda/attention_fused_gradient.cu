@@ -275,7 +275,7 @@ struct Consumer {
       if (far < pass.tiles()) work_on_tile<false>(pass, step, far, far_keys, sums[1]);
       publish_to_async_proxy();
       barrier(shared().d_scores_full[turn % 2]).arrive();
-      release(shared().stage_empty[cursor.stage]);
+      barrier(shared().stage_empty[cursor.stage]).arrive();
     }
 #pragma unroll 1
     for (int tile = 0; tile < pass.tiles(); ++tile) {
@@ -314,7 +314,7 @@ extern "C" __global__ void __launch_bounds__(384, 1) attention_fused_gradient(co
     init_barriers(shared().keys_empty, 8);
     init_barriers(shared().stage_loaded, 1);
     init_barriers(shared().stage_full, 128);
-    init_barriers(shared().stage_empty, 8);
+    init_barriers(shared().stage_empty, 256);
     init_barriers(shared().d_scores_full, 256);
     init_barriers(shared().d_scores_empty, 4);
     publish_barriers();
