@@ -74,16 +74,15 @@ def _paddle(fixture: Fixture, key: int) -> Harness:
 
 
 def _time_loading() -> list[float]:
-    """From now on, note the seconds that each program takes to compile or come from the cache, and load."""
-    spent, load = [], runtime.load_program
+    """From now on, note the seconds that programs take to compile or come from the cache, and load."""
+    spent, load = [], runtime.load_programs
 
-    def timed(*arguments: Any) -> Any:
+    def timed(*arguments: Any) -> None:
         start = time.perf_counter()
-        module = load(*arguments)
+        load(*arguments)
         spent.append(time.perf_counter() - start)
-        return module
 
-    runtime.load_program = timed  # type: ignore[assignment]
+    runtime.load_programs = timed  # type: ignore[assignment]
     return spent
 
 

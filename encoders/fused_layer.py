@@ -16,11 +16,12 @@ from bert_parity.encoders.operation import (
     Layout,
     Operation,
     Wanted,
-    as_float,
     as_rows,
+    checked_float,
     gradient_for,
 )
 from bert_parity.encoders.recording import is_recording, observer
+from bert_parity.kernels import ops
 from bert_parity.kernels.buffer import Buffer
 from bert_parity.kernels.context import Context
 from bert_parity.kernels.dropout import SITES, site
@@ -48,9 +49,8 @@ class EncoderLayer(LayerSpec, Operation):
             )
         x = as_rows(ctx, "hidden_states", x, dtype)
         # Master weights are converted again in backward. A saved copy would undo FSDP's sharding.
-        weights = [
-            as_float(ctx, name, weight, dtype) for name, weight in zip(_WEIGHT_NAMES, given, strict=True)
-        ]
+        checked = [checked_float(ctx, *named) for named in zip(_WEIGHT_NAMES, given, strict=True)]
+        weights = ops.convert_all(ctx, checked, dtype)
         batch = layer.Batch(
             packing.planned(table, x.shape[0]), call.key or 0, packing.score_mask(call, mask, lengths)
         )

@@ -275,5 +275,6 @@ def layer_backward(
     weight, whose gradient is then None.
     """
     backward = _Backward(ctx, spec, weights, batch, saved, dtypes, observe or _ignore)
-    d_x = backward.attention(backward.feed_forward(d_out), x)
+    with ctx.summing_last():
+        d_x = backward.attention(backward.feed_forward(d_out), x)
     return d_x, [backward.gradients[name] if dtype else None for name, dtype in backward.dtypes.items()]

@@ -156,14 +156,18 @@ def checked_dtype(name: str, argument: str = "compute_dtype") -> str:
     return name
 
 
-def as_float(ctx: Context, name: str, buffer: Buffer, dtype: str) -> Buffer:
-    """A floating-point input in the compute dtype, contiguous. Usually that is the input itself."""
+def checked_float(ctx: Context, name: str, buffer: Buffer) -> Buffer:
     if buffer.dtype not in FLOAT_DTYPES:
         raise TypeError(f"{name} is {buffer.dtype}, expected one of {', '.join(FLOAT_DTYPES)}")
     if buffer.device != ctx.device:
         places = ["the host" if at is None else f"CUDA device {at}" for at in (buffer.device, ctx.device)]
         raise ValueError(f"{name} is on {places[0]}, but the input is on {places[1]}; move them together")
-    return ops.convert(ctx, buffer, dtype)
+    return buffer
+
+
+def as_float(ctx: Context, name: str, buffer: Buffer, dtype: str) -> Buffer:
+    """A floating-point input in the compute dtype, contiguous. Usually that is the input itself."""
+    return ops.convert(ctx, checked_float(ctx, name, buffer), dtype)
 
 
 def as_rows(ctx: Context, name: str, buffer: Buffer, dtype: str) -> Buffer:

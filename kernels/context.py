@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import copy
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from typing import Concatenate, ParamSpec
 
 import numpy as np
@@ -12,6 +13,7 @@ import numpy as np
 from bert_parity.kernels.backends import backend_name
 from bert_parity.kernels.buffer import NUMPY_DTYPES, Buffer
 from bert_parity.kernels.cuda import staging
+from bert_parity.kernels.cuda.reduce import add_partials
 from bert_parity.kernels.cuda.runtime import Allocator, Queue
 from bert_parity.kernels.cuda.script import Buffers, DryQueue, Script
 
@@ -87,6 +89,20 @@ class Context:
             dry.empty = notes.empty
             slot.append(Script(notes, run(dry, notes.inputs, notes.key)))
         return slot[0].run(self._queue, inputs, key, first_site)
+
+    @contextmanager
+    def summing_last(self) -> Iterator[None]:
+        """The gradients of weights are whole only when this ends, so that one launch can finish them all."""
+        queue = self._queue
+        if queue is None or self.device is None:
+            yield
+            return
+        sums = queue.late_sums = []
+        try:
+            yield
+        finally:
+            queue.late_sums = None
+        add_partials(queue, *sums)
 
     def download(self, buffer: Buffer) -> np.ndarray:
         """A NumPy copy of a contiguous buffer. On a device, this waits for the stream."""

@@ -7,6 +7,8 @@ import functools
 import hashlib
 import os
 import tempfile
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -98,3 +100,11 @@ def cached_cubin(source: Program, architecture: str) -> bytes:
             draft.write_bytes(cubin + hashlib.sha256(cubin).digest())
             draft.replace(path)
     return cubin
+
+
+def cached_cubins(sources: Sequence[Program], architecture: str) -> list[bytes]:
+    """`cached_cubin` of each, on a thread of its own: NVRTC leaves the interpreter free."""
+    if len(sources) < 2:
+        return [cached_cubin(source, architecture) for source in sources]
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        return list(pool.map(functools.partial(cached_cubin, architecture=architecture), sources))

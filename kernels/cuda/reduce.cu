@@ -1,5 +1,5 @@
-// Adds up float32 partial sums in a fixed order, and rounds once. One launch serves up to four arrays.
-#include "device/numeric.cuh"
+// Adds up float32 partial sums in a fixed order, and rounds once. One launch serves several arrays.
+#include "device/jobs.cuh"
 
 struct Job {
   const float* partials;  // [count, stride], stride a multiple of 4
@@ -7,22 +7,18 @@ struct Job {
   i64 size, stride;
   int count, dtype;
   int depth;              // threads that share one group of four sums
-  int first_block;        // past the grid, if the job is unused
-};
-
-struct Parameters {
-  Job jobs[4];
 };
 
 constexpr int kThreads = 256;
 
 DEVICE void add(float4& sum, float4 term) { sum.x += term.x, sum.y += term.y, sum.z += term.z, sum.w += term.w; }
 
-extern "C" __global__ void __launch_bounds__(kThreads) reduce(const __grid_constant__ Parameters p) {
+extern "C" __global__ void __launch_bounds__(kThreads) reduce(const __grid_constant__ Jobs<Job> jobs) {
   __shared__ float4 shares[kThreads];
-  const Job job = p.jobs[(blockIdx.x >= p.jobs[1].first_block) + (blockIdx.x >= p.jobs[2].first_block) + (blockIdx.x >= p.jobs[3].first_block)];
+  int block;
+  const Job job = jobs.own(block);
   const int across = kThreads / job.depth, share = threadIdx.x / across;
-  const i64 first = (i64(blockIdx.x - job.first_block) * across + threadIdx.x % across) * 4;
+  const i64 first = (i64(block) * across + threadIdx.x % across) * 4;
 
   float4 sum = {};
   if (first < job.size) {

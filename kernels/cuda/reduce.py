@@ -7,11 +7,11 @@ import struct
 from bert_parity.kernels.buffer import Buffer
 from bert_parity.kernels.cuda.arguments import DTYPE_CODES, ceil_div
 from bert_parity.kernels.cuda.compiler import program
+from bert_parity.kernels.cuda.jobs import launch_jobs
 from bert_parity.kernels.cuda.runtime import Kernel, Queue
 
 _KERNEL = Kernel(program("reduce"), "reduce", 256)
-_JOB = struct.Struct("=2Q2q4i")
-_UNUSED_JOB = _JOB.pack(0, 0, 0, 0, 0, 0, 0, 2**31 - 1)
+_JOB = struct.Struct("=2Q2q3i4x")
 
 
 def partials_for(queue: Queue, out: Buffer, count: int) -> Buffer:
@@ -19,13 +19,16 @@ def partials_for(queue: Queue, out: Buffer, count: int) -> Buffer:
     return queue.empty((count, 4 * ceil_div(out.size, 4)), "float32")
 
 
-def add_partials(queue: Queue, *jobs: tuple[Buffer, Buffer]) -> None:
-    """For up to four (partials, out), write the sum of the rows of `partials` to `out`."""
-    parameters, blocks = b"", 0
-    for partials, out in jobs:
-        count, stride = partials.shape
-        depth = 1 if count <= 16 else 32
-        dtype = DTYPE_CODES[out.dtype]
-        parameters += _JOB.pack(partials.pointer, out.pointer, out.size, stride, count, dtype, depth, blocks)
-        blocks += ceil_div(out.size, 4 * _KERNEL.threads // depth)
-    queue.launch(_KERNEL, blocks, parameters + _UNUSED_JOB * (4 - len(jobs)))
+def _job(partials: Buffer, out: Buffer) -> tuple[int, bytes]:
+    count, stride = partials.shape
+    depth = 1 if count <= 16 else 32
+    packed = _JOB.pack(partials.pointer, out.pointer, out.size, stride, count, DTYPE_CODES[out.dtype], depth)
+    return ceil_div(out.size, 4 * _KERNEL.threads // depth), packed
+
+
+def add_partials(queue: Queue, *sums: tuple[Buffer, Buffer]) -> None:
+    """For each (partials, out), write the sum of the rows of `partials` to `out`, unless that is put off."""
+    if queue.late_sums is None:
+        launch_jobs(queue, _KERNEL, [_job(*pair) for pair in sums])
+    else:
+        queue.late_sums += sums

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -109,15 +109,25 @@ class _ForeignStream(NamedTuple):
         return 0, self.pointer
 
 
-@functools.cache
-def load_program(source: Program, device: int) -> Any:
-    """A cupy.RawModule from our own cubin: CuPy's compiler would flush denormals to zero."""
-    with tempfile.TemporaryDirectory() as scratch:
-        path = Path(scratch, "kernels.cubin")
-        path.write_bytes(compiler.cached_cubin(source, card(device).architecture))
-        module = _cupy().RawModule(path=str(path))
-        module.compile()
-        return module
+_modules: dict[tuple[Program, int], Any] = {}
+
+
+def load_programs(sources: Sequence[Program], device: int) -> None:
+    """Make each a cupy.RawModule from our own cubin: CuPy's compiler would flush denormals to zero."""
+    cubins = compiler.cached_cubins(sources, card(device).architecture)
+    with on_device(device), tempfile.TemporaryDirectory() as scratch:
+        for index, (source, cubin) in enumerate(zip(sources, cubins, strict=True)):
+            path = Path(scratch, f"{index}.cubin")
+            path.write_bytes(cubin)
+            module = _cupy().RawModule(path=str(path))
+            module.compile()
+            _modules.setdefault((source, device), module)
+
+
+def load_kernels(kernels: Iterable[Kernel], device: int) -> None:
+    """Have their programs loaded. Those that are new compile side by side."""
+    if missing := {kernel.program for kernel in kernels if (kernel.program, device) not in _modules}:
+        load_programs(list(missing), device)
 
 
 @functools.cache
@@ -128,8 +138,9 @@ def _raw_kernel(kernel: Kernel, device: int) -> Any:
             f"{kernel.entry} needs {kernel.shared} bytes of shared memory in this dtype and size, "
             f"but CUDA device {device} has {limit}; use float16 or bfloat16"
         )
+    load_kernels([kernel], device)
     with on_device(device):
-        loaded = load_program(kernel.program, device).get_function(kernel.entry)
+        loaded = _modules[kernel.program, device].get_function(kernel.entry)
         loaded.max_dynamic_shared_size_bytes = kernel.shared
     return loaded
 
@@ -161,7 +172,7 @@ class Launch(NamedTuple):
 class Queue:
     """One stream of one device, with the allocator for scratch memory on it."""
 
-    __slots__ = ("card", "device", "empty", "hopper", "stream")
+    __slots__ = ("card", "device", "empty", "hopper", "late_sums", "stream")
 
     def __init__(self, allocate: Allocator, device: int, stream: int, hopper: bool):
         self.empty = allocate
@@ -169,6 +180,7 @@ class Queue:
         self.stream = stream
         self.hopper = hopper
         self.card = card(device)
+        self.late_sums: list[tuple[Buffer, Buffer]] | None = None
 
     def launch(self, kernel: Kernel, blocks: int, parameters: bytes) -> None:
         """Queue a kernel. Each takes one struct by value, whose bytes are `parameters`."""
@@ -189,8 +201,7 @@ class Queue:
 
     def prepare(self, *kernels: Kernel) -> None:
         """Compile and load kernels that a later call may need."""
-        for kernel in kernels:
-            _raw_kernel(kernel, self.device)
+        load_kernels(kernels, self.device)
 
     def copy(self, target: Buffer, source: Buffer) -> None:
         """Copy between host and device in stream order, and wait for it."""

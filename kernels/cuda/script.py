@@ -14,7 +14,7 @@ import numpy as np
 
 from bert_parity.kernels.buffer import Buffer
 from bert_parity.kernels.cuda.arguments import SITE_AFTER_KEY, ceil_div
-from bert_parity.kernels.cuda.runtime import Kernel, Launch, Queue
+from bert_parity.kernels.cuda.runtime import Kernel, Launch, Queue, load_kernels
 
 Buffers = Sequence[Buffer | None]
 
@@ -53,6 +53,7 @@ class DryQueue(Queue):
         self.spans: dict[int, int] = {}
         self.events: list[int] = []
         self.launches: list[tuple[Kernel, int, bytes]] = []
+        self.prepared: list[Kernel] = []
         self.derived: list[tuple[Callable[[int], bytes], int]] = []
         self.inputs = [x and self._stand_in(x, name) for name, x in enumerate(inputs, start=_KEY + 1)]
         self.key = (
@@ -73,6 +74,9 @@ class DryQueue(Queue):
 
     def launch(self, kernel: Kernel, blocks: int, parameters: bytes) -> None:
         self.launches += [(kernel, blocks, parameters)] * (blocks > 0)
+
+    def prepare(self, *kernels: Kernel) -> None:
+        self.prepared += kernels
 
     def derive(self, make: Callable[[int], bytes], pointer: int, size: int) -> bytes:
         self.derived.append((make, pointer))
@@ -118,6 +122,7 @@ class Script:
             home, shift = homes[address >> _NAME_SHIFT & 0xFF]
             return home, address % 2**_NAME_SHIFT - _ZERO_OFFSET + shift
 
+        load_kernels([*dry.prepared, *(kernel for kernel, *_ in dry.launches)], dry.device)
         self._launches: list[Launch] = []
         self._template = bytearray()
         for kernel, blocks, parameters in dry.launches:

@@ -1,7 +1,7 @@
 """The ops' contract. Each checks its arguments, allocates its results and calls a back end."""
 
 from bert_parity.kernels.ops.attention import attention, attention_gradient
-from bert_parity.kernels.ops.convert import convert
+from bert_parity.kernels.ops.convert import convert, convert_all
 from bert_parity.kernels.ops.decoding import attend_to_memory, attend_to_steps, set_position
 from bert_parity.kernels.ops.linear import (
     Dense,
@@ -32,6 +32,7 @@ __all__ = [
     "attention_gradient",
     "batched_product",
     "convert",
+    "convert_all",
     "copy_into",
     "copy_keep_bits",
     "draw_keep_bits",

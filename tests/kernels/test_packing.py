@@ -1,3 +1,5 @@
+import itertools
+
 import numpy as np
 import pytest
 
@@ -37,6 +39,16 @@ def test_convert_reads_strided_views_of_any_dtype(rig, dtype, source_dtype):
     np.testing.assert_array_equal(
         rig.get(ops.convert(rig.ctx, view, dtype)), expected.transpose(2, 0, 1)[1::2]
     )
+
+
+@pytest.mark.parametrize("count", [2, 12, 13, 30])
+def test_convert_all_gives_each_array_what_convert_would(rig, count):
+    sizes = [3000, 0, 1, 1024, 1025, *rig.random.integers(0, 5000, 25).tolist()][:count]
+    kinds = itertools.cycle(["float32", "float32", "bfloat16", "float16"])
+    sources = [rig.normal(next(kinds), size)[0] for size in sizes]
+    for source, result in zip(sources, ops.convert_all(rig.ctx, sources, "float16"), strict=True):
+        assert (result is source) == (source.dtype == "float16")
+        assert rig.bits(result) == rig.get(source).astype(np.float16).tobytes()
 
 
 def test_convert_copies_nothing_that_is_ready(rig):

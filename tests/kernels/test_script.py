@@ -28,6 +28,7 @@ def launches(request, monkeypatch):
     monkeypatch.setattr(context, "backend_name", lambda _: request.param)
     monkeypatch.setattr(runtime, "card", lambda _: runtime.Card(90, 132))
     monkeypatch.setattr(runtime, "_raw_kernel", load)
+    monkeypatch.setattr(runtime, "load_programs", lambda *_: None)
     monkeypatch.setattr(runtime, "_stream", lambda *_: None)
     monkeypatch.setattr(runtime, "on_device", lambda _: nullcontext())
     monkeypatch.setattr(
@@ -90,7 +91,7 @@ def test_a_later_layer_repeats_the_first_ones_script(launches, monkeypatch, key,
 
     results = step(context.Context(allocate, 0), 7, key, master, 2**43)
     repeated = launches.copy()
-    assert len(layouts) == 2 and len(repeated) >= 20
+    assert len(layouts) == 2 and len(repeated) >= 17
 
     # The ops themselves, with every allocation where the script put it.
     scratches = [buffer.pointer for buffer in dealt if buffer.dtype == "uint8"]
