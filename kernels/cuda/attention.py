@@ -7,7 +7,7 @@ import struct
 from typing import NamedTuple
 
 from bert_parity.kernels.buffer import NUMPY_DTYPES, Buffer, Heads, split_heads
-from bert_parity.kernels.cuda.arguments import CHUNK, address, element_macros, pack_dropout
+from bert_parity.kernels.cuda.arguments import CHUNK, address, ceil_div, element_macros, pack_dropout
 from bert_parity.kernels.cuda.compiler import program
 from bert_parity.kernels.cuda.linear import runs_on_hopper
 from bert_parity.kernels.cuda.runtime import Kernel, Queue
@@ -48,20 +48,21 @@ class _Occupancy(NamedTuple):
     blocks: int
 
 
-# Each fills a multiprocessor's registers and shared memory.
+# Each fills a multiprocessor's registers and shared memory, with heads of one box and of two.
 _HOPPER = {
-    "attention_forward": _Occupancy(groups=2, stages=5, blocks=2),
-    "attention_query_gradient": _Occupancy(groups=2, stages=4, blocks=2),
-    "attention_key_gradient": _Occupancy(groups=1, stages=3, blocks=3),
+    "attention_forward": (_Occupancy(groups=2, stages=5, blocks=2), _Occupancy(1, 3, 2)),
+    "attention_query_gradient": (_Occupancy(groups=2, stages=4, blocks=2), _Occupancy(1, 2, 2)),
+    "attention_key_gradient": (_Occupancy(groups=1, stages=3, blocks=3), _Occupancy(1, 2, 2)),
 }
 
 
 @functools.cache
 def _kernel(name: str, variant: _Variant) -> Kernel:
     if variant.hopper:
-        groups, stages, blocks = _HOPPER[name]
-        blocks -= variant.masked  # the mask's addresses need more registers
-        tile_bytes, barrier_bytes = BOX_BYTES, 128
+        boxes = ceil_div(variant.head_size, BOX)
+        groups, stages, blocks = _HOPPER[name][boxes - 1]
+        blocks -= variant.masked and boxes == 1  # the mask's addresses need more registers
+        tile_bytes, barrier_bytes = boxes * BOX_BYTES, 128
     else:
         columns = next(size for size in (32, 64, 128) if size >= variant.head_size)
         row_bytes = columns * NUMPY_DTYPES[variant.dtype].itemsize
@@ -114,7 +115,7 @@ class _Problem:
         aligned = not any(
             (size | heads.offset | heads.stride | heads.buffer.shape[1]) % CHUNK for heads in inputs + results
         )
-        hopper = size == BOX and runs_on_hopper(queue, dtype, aligned)
+        hopper = runs_on_hopper(queue, dtype, aligned)
         self.variant = _Variant(hopper, dtype, size, aligned, bool(scores.mask), bool(scores.dropout))
         self.tensors = b""
         if hopper:
@@ -182,7 +183,7 @@ def backward(
     problem = _Problem(queue, inputs, (d_query, d_key, d_value), scores, statistics)
     delta = queue.empty(statistics.shape[:2], "float32")
     variant = problem.variant
-    if variant.hopper and not variant.masked and scores.keys == scores.queries:
+    if variant.hopper and variant.head_size <= BOX and not variant.masked and scores.keys == scores.queries:
         # The batch's shape chooses between these, and a new shape must compile nothing.
         queue.prepare(_fused_kernel(variant), *(_kernel(name, variant) for name in _HOPPER))
         if _fills_the_card(scores.queries, query.count, queue.card.processors):

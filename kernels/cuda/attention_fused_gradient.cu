@@ -10,7 +10,7 @@
 // The producer warpgroup runs ahead: it starts the copies, sums delta and draws the dropout bits.
 #include "device/attention_transposed.cuh"
 
-static_assert(HOPPER && !Softmax::kExact && HEAD_SIZE == kBox, "half precision, heads of 64, no mask");
+static_assert(HOPPER && !Softmax::kExact && HEAD_SIZE <= kBox, "half precision, a head within one box, no mask");
 
 constexpr int kPassTiles = 4, kKeySlots = 6, kStages = 3;
 constexpr int kNearSteps = 8;  // up to so many query tiles, a block reuses one scratch, for the L2 cache
@@ -190,8 +190,8 @@ struct Consumer {
     const QueryFacts& facts = shared().facts[cursor.stage];
     Scores scores, d_probabilities;
     if (step == 0) barrier(shared().keys_full[pass.slot(tile)]).wait(pass.slot_parity(tile));
-    start_product(scores, keys, queries);
-    start_product(d_probabilities, keys + kBoxBytes, queries + kBoxBytes);
+    start_product<HEAD_SIZE>(scores, keys, queries);
+    start_product<HEAD_SIZE>(d_probabilities, keys + kBoxBytes, queries + kBoxBytes);
     const u32 keep = DROPOUT ? shared().keep[cursor.stage][tile].gather() : 0;
     const Shifts shifts(facts);
     if (kFirstOfStep) await_free_d_scores();
@@ -232,9 +232,9 @@ struct Consumer {
     HeadSums d_query;
     barrier(shared().d_scores_full[last % 2]).wait(last / 2 % 2);
     float4* scratch = p.scratch + u64(u32(pass.first_scratch_tile + step)) * (kTile * kTile / 4) + threadIdx.x % 128;
-    float4 earlier[8];
+    float4 earlier[kHeadColumns / 8];
 #pragma unroll
-    for (int i = 0; i < 8; ++i) earlier[i] = pass.first_tile > 0 ? scratch[128 * i] : float4{};
+    for (int i = 0; i < kHeadColumns / 8; ++i) earlier[i] = pass.first_tile > 0 ? scratch[128 * i] : float4{};
 
     int tile = 0, slot = pass.slot(0);
 #pragma unroll 1
@@ -251,10 +251,10 @@ struct Consumer {
 
     HeadSums total;
 #pragma unroll
-    for (int i = 0; i < 32; ++i) total[i] = d_query[i] + (&earlier[i / 4].x)[i % 4];
+    for (int i = 0; i < kHeadColumns / 2; ++i) total[i] = d_query[i] + (&earlier[i / 4].x)[i % 4];
     if (pass.is_last()) return store_tile(p.d_query, pass, step, total, p.scale * p.dropout.scale);
 #pragma unroll
-    for (int i = 0; i < 8; ++i) scratch[128 * i] = {total[4 * i], total[4 * i + 1], total[4 * i + 2], total[4 * i + 3]};
+    for (int i = 0; i < kHeadColumns / 8; ++i) scratch[128 * i] = {total[4 * i], total[4 * i + 1], total[4 * i + 2], total[4 * i + 3]};
   }
 
   DEVICE void run_pass(const Pass& pass) {

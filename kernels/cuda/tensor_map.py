@@ -60,5 +60,5 @@ def heads_map(queue: Queue, heads: Heads) -> bytes:
     if rows == 0:
         return bytes(MAP_BYTES)
     base = heads.buffer.pointer + 2 * (heads.offset - BOX * width)
-    sizes, strides = (BOX, heads.count, BOX, rows + 1), (2 * heads.stride, 2 * width, 2 * width)
+    sizes, strides = (heads.size, heads.count, BOX, rows + 1), (2 * heads.stride, 2 * width, 2 * width)
     return _map(queue, base, sizes, strides, (BOX, 1, BOX, 1))

@@ -102,9 +102,9 @@ def test_lengths_on_either_side_of_every_tile_edge(rig, dtype, size, rate):
     check(rig, dtype, [*EDGES, 511, 512, 700] if rig.on_gpu else EDGES[:9], rate=rate, size=size)
 
 
-@pytest.mark.parametrize("size", [26, 48])
+@pytest.mark.parametrize("size", [8, 24, 26, 48, 80])
 def test_other_head_sizes(rig, dtype, size):
-    check(rig, dtype, [70, 3], rate=0.1, size=size, heads=3)
+    check(rig, dtype, [70, 3, 300], rate=0.1, size=size, heads=3)
 
 
 @pytest.mark.parametrize("rate", [0.0, 0.75])
@@ -112,13 +112,15 @@ def test_separate_query_and_key_lengths(rig, dtype, rate):
     check(rig, dtype, [130, 0, 5, 64, 9], [7, 20, 0, 300, 129], rate=rate)
 
 
-@pytest.mark.parametrize("shape", [(3, 2, 140, 150), (3, 1, 1, 150), (1, 1, 140, 150)])
-def test_additive_mask(rig, dtype, shape):
+@pytest.mark.parametrize(
+    ("shape", "size"), [((3, 2, 140, 150), 64), ((3, 1, 1, 150), 32), ((1, 1, 140, 150), 128)]
+)
+def test_additive_mask(rig, dtype, shape, size):
     mask = rig.random.standard_normal(shape).astype(np.float32)
     mask[rig.random.random(shape) < 0.3] = -np.inf
     mask[0, 0, -1, :70] = -1e4
     mask[-1, -1, 0] = -np.inf  # no visible key
-    check(rig, dtype, [140, 3, 66], [150, 40, 65], mask=mask.astype(np.float64), rate=0.1)
+    check(rig, dtype, [140, 3, 66], [150, 40, 65], mask=mask.astype(np.float64), rate=0.1, size=size)
 
 
 def test_a_row_masked_by_the_lowest_float_is_uniform(rig):

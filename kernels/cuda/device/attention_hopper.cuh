@@ -6,12 +6,14 @@
 #pragma once
 #include "attention_problem.cuh"
 
-static_assert(HEAD_SIZE == kBox && kHalfPrecision && kAligned, "a head's row is one row of a box");
+static_assert(kHalfPrecision && kAligned, "the copy engine moves whole chunks of 16-bit elements");
+
+constexpr int kTileBoxes = ceil_div(HEAD_SIZE, kBox), kTileBytes = kTileBoxes * kBoxBytes;
 
 template <int kGroups, int kOwned, int kStages>
 struct Engine {
-  static constexpr int kStagesAt = kGroups * kOwned * kBoxBytes;
-  static constexpr int kBarriersAt = kStagesAt + kStages * 2 * kBoxBytes;
+  static constexpr int kStagesAt = kGroups * kOwned * kTileBytes;
+  static constexpr int kBarriersAt = kStagesAt + kStages * 2 * kTileBytes;
   static constexpr int kBytes = kBarriersAt + 128;
 
   const Parameters& p;
@@ -24,13 +26,18 @@ struct Engine {
   static DEVICE Barrier full() { return {base() + kBarriersAt}; }
   static DEVICE Barrier empty() { return full()[kStages]; }
   static DEVICE Barrier owned_full() { return full()[2 * kStages]; }
-  static DEVICE u32 streamed_tile(int stage, int which) { return base() + kStagesAt + (2 * stage + which) * kBoxBytes; }
+  static DEVICE u32 streamed_tile(int stage, int which) { return base() + kStagesAt + (2 * stage + which) * kTileBytes; }
+
+  DEVICE void fetch_tile(u32 tile, Barrier done, Input input, int row, int remaining) const {
+#pragma unroll
+    for (int box = 0; box < kTileBoxes; ++box) p.maps[input].load_head(tile + box * kBoxBytes, done, work.head, row, remaining, box * kBox);
+  }
 
   DEVICE void fetch(int step) const {
     const int stage = step % kStages, row = work.other_row + step * kTile, remaining = work.other_rows - step * kTile;
-    full()[stage].expect(2 * kBoxBytes);
-    p.maps[first_streamed].load_head(streamed_tile(stage, 0), full()[stage], work.head, row, remaining);
-    p.maps[second_streamed].load_head(streamed_tile(stage, 1), full()[stage], work.head, row, remaining);
+    full()[stage].expect(2 * kTileBytes);
+    fetch_tile(streamed_tile(stage, 0), full()[stage], first_streamed, row, remaining);
+    fetch_tile(streamed_tile(stage, 1), full()[stage], second_streamed, row, remaining);
   }
 
   // The whole block constructs it, for at least one step. Afterwards a warpgroup with no rows must leave.
@@ -44,12 +51,12 @@ struct Engine {
       }
       owned_full().init(1);
       publish_barriers();
-      owned_full().expect(groups * kOwned * kBoxBytes);
+      owned_full().expect(groups * kOwned * kTileBytes);
       for (int group = 0; group < groups; ++group) {
 #pragma unroll
         for (int which = 0; which < kOwned; ++which)
-          p.maps[owned[which]].load_head(base() + (group * kOwned + which) * kBoxBytes, owned_full(), work.head,
-                                         work.row + group * kTile, work.rows - group * kTile);
+          fetch_tile(base() + (group * kOwned + which) * kTileBytes, owned_full(), owned[which],
+                     work.row + group * kTile, work.rows - group * kTile);
       }
       for (int step = 0; step < min(kStages, work.steps()); ++step) fetch(step);
     }
@@ -78,7 +85,7 @@ struct Engine {
 
   // Starts scores = owned tile `owned` times streamed tile `streamed`, transposed.
   DEVICE void start_scores(Scores& scores, int owned, int streamed) const {
-    start_product(scores, base() + (warp / 4 * kOwned + owned) * kBoxBytes, streamed_tile(cursor.stage, streamed));
+    start_product<HEAD_SIZE>(scores, base() + (warp / 4 * kOwned + owned) * kTileBytes, streamed_tile(cursor.stage, streamed));
   }
 
   // Starts sums += weights times streamed tile `streamed`.

@@ -26,10 +26,11 @@ struct alignas(64) TensorMap {
   }
 
   // From a heads map: one head of the rows from `row` on, with zeros after the first `remaining` (at least 1).
-  DEVICE void load_head(u32 target, Barrier done, int head, int row, int remaining) const {
+  // The box starts at the head's element `column`, and has zeros past its last.
+  DEVICE void load_head(u32 target, Barrier done, int head, int row, int remaining, int column = 0) const {
     const int count = min(remaining, kBox);
-    asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {0, %3, %4, %5}], [%2];"
-                 ::"r"(target), "l"(this), "r"(done.address), "r"(head), "r"(kBox - count), "r"(row + count) : "memory");
+    asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4, %5, %6}], [%2];"
+                 ::"r"(target), "l"(this), "r"(done.address), "r"(column), "r"(head), "r"(kBox - count), "r"(row + count) : "memory");
   }
 
   // The same rows, only as far as the L2 cache.

@@ -12,6 +12,12 @@ struct Operand {
 
   DEVICE explicit Operand(u32 address) : low((address & 0x3ffff) >> 4 | (kBoxBytes >> 4) << 16) {}
 
+  DEVICE Operand further(int boxes) const {
+    Operand moved = *this;
+    moved.low += boxes * (kBoxBytes >> 4);
+    return moved;
+  }
+
   // The descriptor of the `step`th 16 of the depth: 1,024 bytes between groups of 8 rows, 128-byte swizzle.
   DEVICE u64 at(int step) const {
     constexpr u64 kHigh = u64(1024 >> 4) << 32 | 1ull << 62;
@@ -42,8 +48,8 @@ DEVICE void pin(u32 (&values)[kCount]) {
 #define BIND_4(d, i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
 #define BIND_16(d, i) BIND_4(d, i), BIND_4(d, i + 4), BIND_4(d, i + 8), BIND_4(d, i + 12)
 #define BIND_32(d, i) BIND_16(d, i), BIND_16(d, i + 16)
-#define NAMES_32 \
-  "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \
+#define NAMES_16 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
+#define NAMES_32 NAMES_16 ", " \
   "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
 #define NAMES_64 NAMES_32 ", " \
   "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
@@ -59,7 +65,10 @@ DEVICE void pin(u32 (&values)[kCount]) {
 template <int kCount, bool kA, bool kB>
 DEVICE void wgmma(float (&d)[kCount], Operand<kA> a, Operand<kB> b, int step, bool add) {
 #define INPUTS "l"(a.at(step)), "l"(b.at(step)), "r"(int(add)), "n"(int(!kA)), "n"(int(!kB))
-  if constexpr (kCount == 32) {
+  if constexpr (kCount == 16) {
+    asm volatile("{.reg .pred add; setp.ne.b32 add, %18, 0;" WGMMA(32) "{" NAMES_16 "}, %16, %17, add, 1, 1, %19, %20;}"
+                 : BIND_16(d, 0) : INPUTS);
+  } else if constexpr (kCount == 32) {
     asm volatile("{.reg .pred add; setp.ne.b32 add, %34, 0;" WGMMA(64) "{" NAMES_32 "}, %32, %33, add, 1, 1, %35, %36;}"
                  : BIND_32(d, 0) : INPUTS);
   } else if constexpr (kCount == 64) {
@@ -69,32 +78,41 @@ DEVICE void wgmma(float (&d)[kCount], Operand<kA> a, Operand<kB> b, int step, bo
     asm volatile("{.reg .pred add; setp.ne.b32 add, %98, 0;" WGMMA(192) "{" NAMES_96 "}, %96, %97, add, 1, 1, %99, %100;}"
                  : BIND_32(d, 0), BIND_32(d, 32), BIND_32(d, 64) : INPUTS);
   } else {
-    static_assert(kCount == 128, "N is 64, 128, 192 or 256");
+    static_assert(kCount == 128, "N is 32, 64, 128, 192 or 256");
     asm volatile("{.reg .pred add; setp.ne.b32 add, %130, 0;" WGMMA(256) "{" NAMES_128 "}, %128, %129, add, 1, 1, %131, %132;}"
                  : BIND_32(d, 0), BIND_32(d, 32), BIND_32(d, 64), BIND_32(d, 96) : INPUTS);
   }
 #undef INPUTS
 }
 
-// d (64 x 64) += a (64 x 16) b (16 x 64), where `a` is 64 x 64 packed accumulators.
-template <bool kB>
-DEVICE void wgmma(float (&d)[32], const u32 (&a)[16], Operand<kB> b, int step) {
-  asm volatile(WGMMA(64) "{" NAMES_32 "}, {%32, %33, %34, %35}, %36, 1, 1, 1, %37;"
-               : BIND_32(d, 0)
-               : "r"(a[4 * step]), "r"(a[4 * step + 1]), "r"(a[4 * step + 2]), "r"(a[4 * step + 3]),
-                 "l"(b.at(step)), "n"(int(!kB)));
+// d (64 x N) += a (64 x 16) b (16 x N), where `a` is 64 x 64 packed accumulators.
+template <int kCount, bool kB>
+DEVICE void wgmma(float (&d)[kCount], const u32 (&a)[16], Operand<kB> b, int step) {
+#define INPUTS "r"(a[4 * step]), "r"(a[4 * step + 1]), "r"(a[4 * step + 2]), "r"(a[4 * step + 3]), "l"(b.at(step)), "n"(int(!kB))
+  if constexpr (kCount == 16) {
+    asm volatile(WGMMA(32) "{" NAMES_16 "}, {%16, %17, %18, %19}, %20, 1, 1, 1, %21;" : BIND_16(d, 0) : INPUTS);
+  } else if constexpr (kCount == 32) {
+    asm volatile(WGMMA(64) "{" NAMES_32 "}, {%32, %33, %34, %35}, %36, 1, 1, 1, %37;" : BIND_32(d, 0) : INPUTS);
+  } else {
+    static_assert(kCount == 64, "N is 32, 64 or 128");
+    asm volatile(WGMMA(128) "{" NAMES_64 "}, {%64, %65, %66, %67}, %68, 1, 1, 1, %69;" : BIND_32(d, 0), BIND_32(d, 32) : INPUTS);
+  }
+#undef INPUTS
 }
 
-// Starts d = box `a` times box `b` transposed.
+// Starts d = `a` times `b` transposed. Each is 64 rows of `kDepth` elements, in boxes side by side.
+template <int kDepth>
 DEVICE void start_product(float (&d)[32], u32 a, u32 b) {
   wgmma_begin();
 #pragma unroll
-  for (int k = 0; k < 4; ++k) wgmma(d, Operand<true>(a), Operand<true>(b), k, k > 0);
+  for (int k = 0; k < ceil_div(kDepth, 16); ++k)
+    wgmma(d, Operand<true>(a).further(k / 4), Operand<true>(b).further(k / 4), k % 4, k > 0);
   wgmma_commit();
 }
 
-// Starts d += `a` times box `b`.
-DEVICE void start_product(float (&d)[32], u32 (&a)[16], u32 b) {
+// Starts d += `a` times the boxes from `b` on.
+template <int kCount>
+DEVICE void start_product(float (&d)[kCount], u32 (&a)[16], u32 b) {
   pin(d);
   pin(a);
   wgmma_begin();
