@@ -17,9 +17,10 @@ from bert_parity.kernels.sequences import TILE_ROWS, Sequences
 
 _HEADS = struct.Struct("=Q2i")
 _TABLES = struct.Struct("=5Q4q")
-_SIZES = struct.Struct("=5ifQ")
+_SIZES = struct.Struct("=5ifQi")
 _EXCHANGE_BYTES = 2 * 1280
-_FUSED_SHARED = 224 * 1024
+PERSISTENT = True
+_TWO_KERNELS = "attention_query_gradient", "attention_key_gradient"
 _FUSED_NEAR_STEPS = 8
 _FUSED_LONGEST_MEAN = 1024
 
@@ -31,6 +32,10 @@ class _Variant(NamedTuple):
     aligned: bool
     masked: bool
     dropout: bool
+
+    @property
+    def has_persistent_kernels(self) -> bool:
+        return self.hopper and self.head_size <= BOX and not self.masked
 
     def macros(self) -> dict[str, int]:
         own = {
@@ -77,9 +82,13 @@ def _kernel(name: str, variant: _Variant) -> Kernel:
 
 
 @functools.cache
-def _fused_kernel(variant: _Variant) -> Kernel:
-    name = "attention_fused_gradient"
-    return Kernel(program(name, **variant.macros()), name, 384, _FUSED_SHARED)
+def _persistent_kernels(variant: _Variant) -> tuple[Kernel, Kernel]:
+    """Forward, and the fused backward."""
+
+    def kernel(name: str, threads: int, kibibytes: int) -> Kernel:
+        return Kernel(program(name, **variant.macros()), name, threads, 1024 * kibibytes)
+
+    return kernel("attention_persistent_forward", 640, 225), kernel("attention_fused_gradient", 384, 224)
 
 
 def _fills_the_card(sequences: Sequences, heads: int, processors: int) -> bool:
@@ -123,7 +132,7 @@ class _Problem:
         self.tensors += b"".join(map(_pack_heads, inputs + results)).ljust(8 * _HEADS.size, b"\0")
 
     def _parameters(
-        self, tiles: int, streamed: Sequences, delta: Buffer | None, scratch: Buffer | None
+        self, tiles: int, tile_count: int, streamed: Sequences, delta: Buffer | None, scratch: Buffer | None
     ) -> bytes:
         scores = self.scores
         mask_strides, mask_shape = _mask_layout(scores.mask)
@@ -135,20 +144,26 @@ class _Problem:
             address(scores.mask),
         )
         sizes = *mask_shape, streamed.count, self.heads, scores.queries.rows
-        tail = _SIZES.pack(*sizes, scores.scale, address(scratch))
+        tail = _SIZES.pack(*sizes, scores.scale, address(scratch), tile_count)
         return self.tensors + _TABLES.pack(*tables, *mask_strides) + pack_dropout(scores.dropout) + tail
 
     def launch(self, name: str, owned: Sequences, streamed: Sequences, delta: Buffer | None = None) -> None:
         kernel = _kernel(name, self.variant)
         blocks = owned.tile_count * self.heads * TILE_ROWS // (kernel.threads // 128 * BOX)
-        self.queue.launch(kernel, blocks, self._parameters(owned.table.pointer, streamed, delta, None))
+        parameters = self._parameters(owned.table.pointer, owned.tile_count, streamed, delta, None)
+        self.queue.launch(kernel, blocks, parameters)
+
+    def launch_persistent(self, queries: Sequences, keys: Sequences) -> None:
+        blocks = min(queries.tile_count * self.heads, self.queue.card.processors)
+        parameters = self._parameters(queries.table.pointer, queries.tile_count, keys, None, None)
+        self.queue.launch(_persistent_kernels(self.variant)[0], blocks, parameters)
 
     def launch_fused(self, sequences: Sequences, delta: Buffer) -> None:
         blocks = self.queue.card.processors
         tiles = blocks * _FUSED_NEAR_STEPS + (sequences.rows // BOX + sequences.count) * self.heads
         scratch = self.queue.empty((tiles, BOX, BOX), "float32")
-        parameters = self._parameters(sequences.order_pointer, sequences, delta, scratch)
-        self.queue.launch(_fused_kernel(self.variant), blocks, parameters)
+        parameters = self._parameters(sequences.order_pointer, sequences.count, sequences, delta, scratch)
+        self.queue.launch(_persistent_kernels(self.variant)[1], blocks, parameters)
 
 
 def forward(
@@ -162,7 +177,10 @@ def forward(
     statistics: Buffer,
 ) -> None:
     problem = _Problem(queue, (query, key, value), split_heads(context, query.count), scores, statistics)
-    problem.launch("attention_forward", scores.queries, scores.keys)
+    if problem.variant.has_persistent_kernels and PERSISTENT:
+        problem.launch_persistent(scores.queries, scores.keys)
+    else:
+        problem.launch("attention_forward", scores.queries, scores.keys)
 
 
 def backward(
@@ -183,9 +201,9 @@ def backward(
     problem = _Problem(queue, inputs, (d_query, d_key, d_value), scores, statistics)
     delta = queue.empty(statistics.shape[:2], "float32")
     variant = problem.variant
-    if variant.hopper and variant.head_size <= BOX and not variant.masked and scores.keys == scores.queries:
+    if variant.has_persistent_kernels and scores.keys == scores.queries:
         # The batch's shape chooses between these, and a new shape must compile nothing.
-        queue.prepare(_fused_kernel(variant), *(_kernel(name, variant) for name in _HOPPER))
+        queue.prepare(_persistent_kernels(variant)[1], *(_kernel(name, variant) for name in _TWO_KERNELS))
         if _fills_the_card(scores.queries, query.count, queue.card.processors):
             problem.launch_fused(scores.queries, delta)
             return

@@ -8,16 +8,14 @@
 // no atomics and the bits repeat.
 //
 // The producer warpgroup runs ahead: it starts the copies, sums delta and draws the dropout bits.
+#include "device/attention_persistent.cuh"
 #include "device/attention_transposed.cuh"
 
-static_assert(HOPPER && !Softmax::kExact && HEAD_SIZE <= kBox, "half precision, a head within one box, no mask");
-
+#ifndef THROUGH
+#define THROUGH 1
+#endif
 constexpr int kPassTiles = 4, kKeySlots = 6, kStages = 3;
 constexpr int kNearSteps = 8;  // up to so many query tiles, a block reuses one scratch, for the L2 cache
-
-struct alignas(1024) Box {
-  u8 bytes[kBoxBytes];
-};
 
 struct Shared {
   Box keys[kKeySlots][2];           // K, V
@@ -33,15 +31,6 @@ struct Shared {
 static_assert(sizeof(Shared) == 224 * 1024, "attention.py reserves this much");
 
 DEVICE Shared& shared() { return *reinterpret_cast<Shared*>(shared_memory); }
-DEVICE Barrier barrier(u64& word) { return {shared_address(&word)}; }
-// row_of(0) within the warpgroup. Reading the thread's number anew is cheaper than a register kept for it.
-DEVICE int own_row() {
-  u32 thread;
-  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
-  return thread / 32 % 4 * 16 + thread % 32 / 4;
-}
-
-DEVICE int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
 
 // Up to four key tiles of one head of one sequence.
 struct Pass {
@@ -58,12 +47,11 @@ struct Pass {
   static DEVICE int lapped(int slot) { return slot < 2 * kKeySlots ? slot : slot - 2 * kKeySlots; }
 };
 
-// Blocks deal the sorted heads back and forth, which evens out their shares.
 template <class Visit>
 DEVICE void for_each_pass(const Parameters& p, Visit visit) {
   Pass pass = {};
   for (u32 round = 0;; ++round) {
-    const u32 index = round * gridDim.x + (round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
+    const u32 index = dealt(round, blockIdx.x, gridDim.x);
     const u32 rank = index / p.heads;
     if (rank >= p.sequences) return;
     const int4 entry = __ldg(p.tiles + rank);
@@ -96,6 +84,7 @@ struct Producer {
       const Barrier full = barrier(shared().keys_full[slot]);
       barrier(shared().keys_empty[slot]).wait(pass.slot_parity(tile) ^ 1);
       if (!elect_one()) continue;
+      if (THROUGH) publish_to_async_proxy();  // gradients went out through the slot
       full.expect(2 * kBoxBytes);
       fetch(shared().keys[slot][0], full, kKey, pass, pass.first_tile + tile);
       fetch(shared().keys[slot][1], full, kValue, pass, pass.first_tile + tile);
@@ -277,6 +266,27 @@ struct Consumer {
       barrier(shared().d_scores_full[turn % 2]).arrive();
       barrier(shared().stage_empty[cursor.stage]).arrive();
     }
+#if THROUGH
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const int own = group + 2 * i, position = (pass.first_tile + own) * kTile;
+      if (own < pass.tiles()) {
+        Box& values = shared().keys[pass.slot(own)][1];  // which no other warpgroup reads
+        const auto store = [&](const Heads& heads, const HeadSums& sums, float factor) {
+          store_through(values, heads.at(pass.row + position, pass.head), heads.row_stride, pass.length - position, sums, {factor, factor});
+        };
+        store(p.d_key, sums[i].d_key, p.scale * p.dropout.scale);
+        store(p.d_value, sums[i].d_value, p.dropout.scale);
+      }
+#pragma unroll 1
+      for (int tile = 2 * i; tile < min(2 * i + 2, pass.tiles()); ++tile) {
+        // Waiting first keeps a warpgroup from freeing a slot twice before the other has freed it once.
+        barrier(shared().keys_full[pass.slot(tile)]).wait(pass.slot_parity(tile));
+        barrier(shared().keys_empty[pass.slot(tile)]).arrive();
+      }
+    }
+  }
+#else
 #pragma unroll 1
     for (int tile = 0; tile < pass.tiles(); ++tile) {
       // Waiting first keeps a warpgroup from freeing a slot twice before the other has freed it once.
@@ -291,6 +301,7 @@ struct Consumer {
     }
   }
 
+#endif
   DEVICE void clear_spare_rows() const {
     for (i64 row = p.other_offsets[p.sequences] + blockIdx.x * 8 + threadIdx.x / 32; row < p.query_rows; row += gridDim.x * 8) {
 #pragma unroll 1
@@ -303,15 +314,10 @@ struct Consumer {
   }
 };
 
-template <int kCount>
-DEVICE void init_barriers(u64 (&words)[kCount], int arrivals) {
-  for (u64& word : words) barrier(word).init(arrivals);
-}
-
 extern "C" __global__ void __launch_bounds__(384, 1) attention_fused_gradient(const __grid_constant__ Parameters p) {
   if (threadIdx.x == 0) {
     init_barriers(shared().keys_full, 1);
-    init_barriers(shared().keys_empty, 8);
+    init_barriers(shared().keys_empty, THROUGH ? 256 : 8);
     init_barriers(shared().stage_loaded, 1);
     init_barriers(shared().stage_full, 128);
     init_barriers(shared().stage_empty, 256);

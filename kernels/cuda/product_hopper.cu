@@ -3,6 +3,9 @@
 // Blocks are persistent. One thread fetches operands, and the consumer warps multiply. When a tile's sums are
 // ready a warp only rounds them. It runs their epilogue piece by piece between the next tile's steps, where
 // it would wait for the tensor cores anyway, so GELU, dropout and the residual cost them no time.
+#ifndef PREFETCH
+#define PREFETCH 1
+#endif
 #include "device/epilogue.cuh"
 #include "device/gemm_pipeline.cuh"
 
@@ -13,147 +16,157 @@ struct Parameters {
   int steps;        // of 64 along the depth
   int whole_tiles;  // later tiles are cut in two, which evens out the last wave
   int items;        // whole tiles and halves
+  int across;       // whole tiles side by side
+  int2 stride;      // from one of a block's tiles to its next: so many across, and so many down
+};
+
+template <int kColumns>
+struct Tile {
+  static constexpr int kWidth = kColumns, kChunks = kColumns / kChunk;
+  static constexpr int kAcross = kChunks > 16 ? 32 : kChunks;  // lanes on a row
+  int row, column;
 };
 
 template <int kGroups, int kColumns, int kStages, bool kPaired>
 struct Product {
   using Pipeline = GemmPipeline<kGroups, kColumns, kStages, kPaired, true, B_DEPTH_MAJOR>;
-  static constexpr int kRows = Pipeline::kRows, kWarpRows = 16;
-  // A tile of 256 columns passes through staging in two parts, which leaves room for a fourth stage.
-  static constexpr bool kTwoParts = kColumns == 256;
-  static constexpr int kPartColumns = kTwoParts ? kColumns / 2 : kColumns;
-  static constexpr int kPartBoxes = kPartColumns / kBox;
-  static constexpr int kStripBytes = kGroups * kBoxBytes;  // of staging, for each 64 columns
-  static constexpr int kBarriersAt = Pipeline::kBytes + kPartBoxes * kStripBytes;
+  using Whole = Tile<kColumns>;
+  // Staging turns the tensor cores' layout into whole chunks of rows. Each warp has its own, for half its rows.
+  static constexpr int kWarpRows = 16, kStagedRows = 8, kPitch = 2 * kColumns + 16;
+  static constexpr int kBarriersAt = Pipeline::kBytes + 4 * kGroups * kStagedRows * kPitch;
 
-  using Strip = Band<kBox / kChunk, 4>;  // a warp's rows of 64 columns
-  using Piece = Band<kBox / kChunk, 2>;  // half of that, which is all that fits beside the sums
-  using Part = u32[kPartBoxes][kBox / 4];
+  // A piece must take less time than a step. Without an activation two chunks do, and share a dropout draw.
+  using Piece = Band<Whole::kAcross, ACTIVATION == kIdentity ? 2 : 1>;
 
-  struct Item {
-    int row, column, columns;
-  };
-
-  // A warp's rounded rows of the last tile. Their first part is in staging, and the second in `waiting`.
+  // A warp's rounded rows of the last tile. The upper ones are in staging, and the lower ones in `waiting`.
   struct Backlog {
-    Item rows;
-    Part waiting;
-    u64 key;  // of the dropout
+    Piece piece;
+    int pieces;
+    int row, column;
+    u32 waiting[Whole::kChunks];
   };
 
   const Parameters& p;
   Pipeline pipeline;
+  u64 key;  // of the dropout
 
   DEVICE explicit Product(const Parameters& p)
       : p(p), pipeline(shared_address(shared_memory), Barrier{shared_address(shared_memory + kBarriersAt)}) {}
 
+  static DEVICE u8* staging() { return shared_memory + Pipeline::kBytes + threadIdx.x / 32 * (kStagedRows * kPitch); }
+
+  // A block's half tile, if it has one, is its last. The tensor cores idle between tiles, so no division is there.
   template <class Visit>
-  DEVICE void for_each_item(Visit visit) const {
-    const int across = ceil_div(p.epilogue.columns, kColumns);
-    for (int index = blockIdx.x / Pipeline::kBlocks; index < p.items; index += gridDim.x / Pipeline::kBlocks) {
-      const int half = kTwoParts ? index - p.whole_tiles : -1;
-      const int tile = half < 0 ? index : p.whole_tiles + half / 2;
-      const int row = (tile / across * Pipeline::kBlocks + Pipeline::rank()) * kRows;
-      const int column = tile % across * kColumns;
-      visit(half < 0 ? Item{row, column, kColumns} : Item{row, column + half % 2 * kPartColumns, kPartColumns});
+  DEVICE void for_each_tile(Visit visit) const {
+    const u32 across = p.across;
+    const auto row_of = [](u32 y) { return int(y * Pipeline::kBlocks + Pipeline::rank()) * Pipeline::kRows; };
+    u32 index = blockIdx.x / Pipeline::kBlocks;
+    for (u32 x = index % across, y = index / across; index < p.whole_tiles; index += gridDim.x / Pipeline::kBlocks) {
+      visit(Whole{row_of(y), int(x) * kColumns});
+      x += p.stride.x, y += p.stride.y;
+      if (x >= across) x -= across, ++y;
+    }
+    if constexpr (kColumns == 256) {
+      const u32 half = index - p.whole_tiles, tile = p.whole_tiles + half / 2;
+      if (index < p.items) visit(Tile<kColumns / 2>{row_of(tile / across), int(tile % across * 2 + half % 2) * kColumns / 2});
     }
   }
 
-  // Adds the bias to part `part` of the sums and rounds it. Each lane holds one pair of every 64 biases.
-  template <int kCount, int kBoxes>
-  DEVICE void round_part(Part& pairs, const float (&sums)[kCount], const u32 (&bias)[kBoxes], int part) const {
-    const auto round_with = [&](auto bias_of) {
-#pragma unroll
-      for (int j = 0; j < kPartColumns / 8; ++j) {
-        const float* own = sums + part * kPartColumns / 2 + 4 * j;
-        const float2 add = bias_of(part * kPartBoxes + j / 8, j % 8 * 4 + lane_index() % 4);
-        pairs[j / 8][j % 8 * 2] = pack(own[0] + add.x, own[1] + add.y);
-        pairs[j / 8][j % 8 * 2 + 1] = pack(own[2] + add.x, own[3] + add.y);
-      }
-    };
-    if (p.bias) round_with([&](int box, int lane) { return unpack(__shfl_sync(kAllLanes, bias[box], lane)); });
-    else round_with([](int, int) { return float2{-0.f, -0.f}; });  // adding -0 compiles to nothing
-  }
-
-  // Staging turns the tensor cores' layout into whole chunks of rows. A warp touches only its own rows of it.
-  static DEVICE void stage(const Part& pairs) {
-    const int row = threadIdx.x / 32 * kWarpRows + lane_index() % 16;
-    const u32 first = shared_address(shared_memory + Pipeline::kBytes) + swizzled(row, lane_index() / 16);
+  // Lane j has the biases of chunk j, and every lane needs one pair of each chunk. Staging is free just now.
+  template <int kChunks>
+  static DEVICE void spread_biases(float2 (&pairs)[kChunks], const Chunk& own) {
+    float2(&table)[4][kChunks + 2] = *reinterpret_cast<float2(*)[4][kChunks + 2]>(staging());
     __syncwarp();
 #pragma unroll
-    for (int j = 0; j < kPartColumns / 16; ++j) store_matrices((first ^ j % 4 * 32) + j / 4 * kStripBytes, pairs[j / 4] + j % 4 * 4);
+    for (int i = 0; i < 4; ++i)
+      if (lane_index() < kChunks) table[i][lane_index()] = unpack(own.words[i]);
+    __syncwarp();
+#pragma unroll
+    for (int j = 0; j < kChunks; j += 2) reinterpret_cast<float4&>(pairs[j]) = reinterpret_cast<float4&>(table[lane_index() % 4][j]);
+  }
+
+  template <int kChunks>
+  static DEVICE void stage(const u32* pairs) {
+    const u32 first = shared_address(staging()) + lane_index() % 8 * kPitch + lane_index() / 8 * 16;
+    __syncwarp();
+#pragma unroll
+    for (int j = 0; j < kChunks; j += 4) store_matrices(first + 16 * j, pairs + j);
     __syncwarp();
   }
 
-  // Band `index` of the backlog, counting down a strip and then across. Making it starts its loads.
-  template <class Rows>
-  DEVICE Rows start(const Item& rows, u32 index) const {
-    constexpr u32 kDown = kWarpRows / Rows::kRows;
-    return Rows(p.epilogue, rows.row + index % kDown * Rows::kRows, rows.column + index / kDown * kBox);
-  }
-
-  template <class Rows>
-  DEVICE void finish(const Rows& band, const Backlog& backlog, u32 index) const {
-    constexpr int kCount = Rows::kRows / Rows::kDown;
-    constexpr u32 kDown = kWarpRows / Rows::kRows;
-    if (kTwoParts && index == kPartBoxes * kDown) stage(backlog.waiting);
-    const u32 first_row = threadIdx.x / 32 * kWarpRows + index % kDown * Rows::kRows;
-    const u8* source = shared_memory + Pipeline::kBytes + index / kDown % kPartBoxes * kStripBytes + first_row * 128;
+  // Runs the epilogue of `band`, which starts at row `first` of the backlog.
+  template <int kChunks, int kAcross, int kCount>
+  DEVICE void finish(const Band<kAcross, kCount>& band, const Backlog& backlog, u32 first) const {
+    if (first == kStagedRows) stage<kChunks>(backlog.waiting);
+    const u8* source = staging() + band.lane_row() * kPitch + min(band.lane_chunk(), kChunks - 1) * 16;
     Chunk chunks[kCount];
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) chunks[i] = load_whole_chunk(source + swizzled(Rows::lane_row() + i * Rows::kDown, Rows::lane_chunk()));
-    band.finish(p.epilogue, chunks, backlog.key);
+    for (int i = 0; i < kCount; ++i) chunks[i] = load_whole_chunk(source + (first % kStagedRows + i * band.kDown) * kPitch);
+    band.finish(p.epilogue, chunks, key);
   }
 
-  template <int kWidth>
-  DEVICE void consume_item(Item item, int warp, float (&registers)[kColumns / 2], Backlog& backlog) {
-    u32 bias[kWidth / kBox];
-#pragma unroll
-    for (int box = 0; box < kWidth / kBox; ++box) {
-      const int column = item.column + box * kBox + 2 * lane_index();
-      bias[box] = p.bias && column < p.epilogue.columns ? *reinterpret_cast<const u32*>(p.bias + column) : 0;
-    }
-
-    // The pieces are spread evenly over the steps.
-    const u32 pieces = backlog.rows.columns / kBox * (kWarpRows / Piece::kRows);
-    u32 index = 0, credit = 0;
-    Piece piece = start<Piece>(backlog.rows, 0);
-    float(&sums)[kWidth / 2] = reinterpret_cast<float(&)[kWidth / 2]>(registers);
-    pipeline.consume(sums, warp / 4, p.steps, [&] {
+  // Multiplies `tile` while it works off the backlog, and leaves it as the next one.
+  template <class Shape>
+  DEVICE void consume_tile(Shape tile, int warp, float (&sums)[Shape::kWidth / 2], Backlog& backlog) {
+    const int bias_column = tile.column + lane_index() * kChunk;
+    const Chunk bias = load_chunk(p.bias + bias_column, p.bias ? p.epilogue.columns - bias_column : 0);
+    u32 first = 0, credit = 0;
+    pipeline.multiply(sums, warp / 4, p.steps, [&] {
 #pragma unroll 1
-      for (credit += pieces; credit >= p.steps; credit -= p.steps) {
-        finish(piece, backlog, index);
-        if (++index < pieces) piece = start<Piece>(backlog.rows, index);
+      for (credit += backlog.pieces; credit >= p.steps; credit -= p.steps, first += Piece::kRows) {
+        finish<Whole::kChunks>(backlog.piece, backlog, first);
+        backlog.piece.move_down(p.epilogue);
       }
     });
-    round_part(backlog.waiting, sums, bias, 0);
-    stage(backlog.waiting);
-    if constexpr (kWidth > kPartColumns) round_part(backlog.waiting, sums, bias, 1);
-    backlog.rows = {item.row + warp * kWarpRows, item.column, item.columns};
+
+    // All that can go before the wait does, since this warp has no product queued after it.
+    backlog.row = tile.row + warp * kWarpRows, backlog.column = tile.column, backlog.pieces = kWarpRows / Piece::kRows;
+    backlog.piece = Piece(p.epilogue, backlog.row, tile.column, kWarpRows, Shape::kWidth);
+    asm volatile("" : "+l"(backlog.piece.offset), "+r"(backlog.piece.rows_left));
+    if (PREFETCH) p.epilogue.prefetch_operand<Shape::kWidth>(backlog.row, tile.column);
+    u32 upper[Shape::kChunks];
+    const auto round_with = [&](auto bias_of) {
+      pipeline.drain(sums);
+#pragma unroll
+      for (int j = 0; j < Shape::kChunks; ++j) {
+        upper[j] = pack(sums[4 * j] + bias_of(j).x, sums[4 * j + 1] + bias_of(j).y);
+        backlog.waiting[j] = pack(sums[4 * j + 2] + bias_of(j).x, sums[4 * j + 3] + bias_of(j).y);
+      }
+      stage<Shape::kChunks>(upper);
+    };
+    if (p.bias) {
+      alignas(16) float2 biases[Shape::kChunks];
+      spread_biases(biases, bias);
+      round_with([&](int j) { return biases[j]; });
+    } else {
+      round_with([](int) { return float2{-0.f, -0.f}; });  // adding -0 compiles to nothing
+    }
   }
 
-  // With no sums to hold, the last tile goes in whole strips, each fetched while another is finished.
-  DEVICE void finish_all(const Backlog& backlog) const {
-    const u32 strips = backlog.rows.columns / kBox;
-    Strip next = start<Strip>(backlog.rows, 0);
+  // With no sums to hold, the last tile goes in larger bands, each fetched while another is finished.
+  template <class Shape>
+  DEVICE void finish_all(Backlog& backlog) const {
+    using Rows = Band<Shape::kAcross, Shape::kAcross == 8 ? 2 : 4>;
+    Rows next(p.epilogue, backlog.row, backlog.column, kWarpRows, Shape::kWidth);
 #pragma unroll 1
-    for (u32 index = 0; index < strips; ++index) {
-      const Strip strip = next;
-      if (index + 1 < strips) next = start<Strip>(backlog.rows, index + 1);
-      finish(strip, backlog, index);
+    for (u32 first = 0; first < kWarpRows; first += Rows::kRows) {
+      const Rows band = next;
+      next.move_down(p.epilogue);
+      finish<Shape::kChunks>(band, backlog, first);
     }
+    backlog.pieces = 0;
   }
 
   DEVICE void consume(int warp) {
-    Backlog backlog;
-    backlog.rows = {};
-    backlog.key = p.epilogue.load_key();
-    float sums[kColumns / 2];  // halves share them, or the compiler would keep both sets
-    for_each_item([&](Item item) {
-      if (item.columns == kColumns) consume_item<kColumns>(item, warp, sums, backlog);
-      else if constexpr (kTwoParts) consume_item<kPartColumns>(item, warp, sums, backlog);
+    key = p.epilogue.load_key();
+    Backlog backlog = {Piece(p.epilogue, 0, 0, 0), 0};
+    float sums[kColumns / 2];  // a half tile shares them, or the compiler would keep both sets
+    for_each_tile([&](auto tile) {
+      using Shape = decltype(tile);
+      consume_tile(tile, warp, reinterpret_cast<float(&)[Shape::kWidth / 2]>(sums), backlog);
+      if constexpr (Shape::kWidth < kColumns) finish_all<Shape>(backlog);
     });
-    finish_all(backlog);
+    if (backlog.pieces) finish_all<Whole>(backlog);
   }
 
   DEVICE void run() {
@@ -170,7 +183,7 @@ struct Product {
     } else {
       if constexpr (kGroups > 1) shrink_registers<24>();
       if (warp == 4 * kGroups && elect_one()) {
-        for_each_item([&](Item item) { pipeline.produce(p.a, p.b, item.row, item.column, item.columns, 0, p.steps); });
+        for_each_tile([&](auto tile) { pipeline.produce(p.a, p.b, tile.row, tile.column, tile.kWidth, 0, p.steps); });
       }
     }
     __syncwarp();

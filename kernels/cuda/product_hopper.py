@@ -12,8 +12,8 @@ from bert_parity.kernels.cuda.compiler import Program
 from bert_parity.kernels.cuda.runtime import Kernel, Queue
 from bert_parity.kernels.cuda.tensor_map import BOX, matrix_map
 
-_TAIL = struct.Struct("=Q3i")
-_HALVED_COLUMNS = 256  # tiles this wide pass through staging in halves, and can be cut in two
+_TAIL = struct.Struct("=Q6i")
+_HALVED_COLUMNS = 256  # tiles this wide can be cut in two
 
 
 class _Tiling(NamedTuple):
@@ -28,8 +28,8 @@ class _Tiling(NamedTuple):
     """Microseconds from launch to end, beside the steps."""
 
     def kernel(self, source: Program) -> Kernel:
-        staged_columns = self.columns // (2 if self.columns == _HALVED_COLUMNS else 1)
-        shared = 2 * (self.stages * (self.rows + self.columns) * BOX + self.rows * staged_columns) + 256
+        staging = self.rows // 2 * (2 * self.columns + 16)
+        shared = 2 * self.stages * (self.rows + self.columns) * BOX + staging + 256
         # Two consumer warpgroups take over the registers of a third, of which one thread fetches.
         threads = 384 if self.rows == 128 else 160
         return Kernel(source, f"product_{self.rows}x{self.columns}", threads, shared)
@@ -74,6 +74,9 @@ def launch(
 ) -> None:
     rows, depth = a.shape
     schedule = _schedule(rows, columns, depth, queue.card.processors)
-    tail = _TAIL.pack(address(bias), ceil_div(depth, BOX), schedule.whole_tiles, schedule.items)
+    across = ceil_div(columns, schedule.tiling.columns)
+    down, along = divmod(schedule.blocks // schedule.tiling.blocks, across)
+    tiles = schedule.whole_tiles, schedule.items, across, along, down
+    tail = _TAIL.pack(address(bias), ceil_div(depth, BOX), *tiles)
     parameters = matrix_map(queue, a) + matrix_map(queue, b) + epilogue + tail
     queue.launch(schedule.tiling.kernel(source), schedule.blocks, parameters)

@@ -70,7 +70,8 @@ weight_gradient(const __grid_constant__ Parameters p) {
   if (warp < 8) {
     for_each_item(p, [&](Item item) {
       float sums[kColumns / 2];
-      pipeline.consume(sums, warp / 4, item.end - item.first, [] {});
+      pipeline.multiply(sums, warp / 4, item.end - item.first, [] {});
+      pipeline.drain(sums);
       const WeightGradient result = p.results[item.layer];
       result.store(sums, item.split, item.output + warp * 16, item.input);
     });

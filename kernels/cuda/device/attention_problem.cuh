@@ -41,6 +41,7 @@ struct Parameters {
   int sequences, heads, query_rows;
   float scale;
   float4* scratch;           // of attention_fused_gradient.cu
+  int tile_count;
 };
 
 // A block of kGroups warpgroups owns rows of one head of one sequence, and streams past the other side's.

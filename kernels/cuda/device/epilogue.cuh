@@ -19,6 +19,16 @@ struct Epilogue {
   DEVICE u64 load_key() const { return drops() ? dropout.load_key() : 0; }
   // The matrix that is read alongside the product, if any.
   DEVICE const Element* operand() const { return DERIVATIVE ? preactivation : kLateSteps ? residual : nullptr; }
+
+  // A warp starts 16 rows of the operand on their way to the L2 cache.
+  template <int kWidth>
+  DEVICE void prefetch_operand(int row, int column) const {
+    row += lane_index() / 2, column += lane_index() % 2 * 64;
+    if (!operand() || row >= rows) return;
+#pragma unroll
+    for (int along = 0; along < kWidth; along += 128)
+      if (column + along < columns) asm volatile("prefetch.global.L2 [%0];" ::"l"(operand() + i64(row) * columns + column + along));
+  }
 };
 
 // A warp's unit of epilogue work: a lane has kCount chunks, one below the other, and a row has kAcross lanes.
@@ -29,14 +39,28 @@ template <int kAcross, int kCount>
 struct Band {
   static constexpr int kDown = 32 / kAcross, kRows = kDown * kCount, kColumns = kAcross * kChunk;
   int row, column;  // of this lane's first chunk
+  int rows_left;    // for this lane, from there on
+  i64 offset;
   Chunk operands[kCount];
   int2 places[kCount];
 
   static DEVICE int lane_row() { return lane_index() / kAcross; }
   static DEVICE int lane_chunk() { return lane_index() % kAcross; }
 
-  DEVICE Band(const Epilogue& e, int first_row, int first_column)
-      : row(first_row + lane_row()), column(first_column + lane_chunk() * kChunk), operands{}, places{} {
+  // The top of a region of `rows` by `columns`, down which it can move.
+  DEVICE Band(const Epilogue& e, int first_row, int first_column, int rows = kRows, int columns = kColumns)
+      : row(first_row + lane_row()), column(first_column + lane_chunk() * kChunk), offset(i64(row) * e.columns + column), operands{}, places{} {
+    const bool inside = lane_chunk() * kChunk < columns && column < e.columns;
+    rows_left = inside ? min(rows, e.rows - first_row) - lane_row() : 0;
+    start_loads(e);
+  }
+
+  DEVICE void move_down(const Epilogue& e) {
+    row += kRows, rows_left -= kRows, offset += i64(kRows) * e.columns;
+    start_loads(e);
+  }
+
+  DEVICE void start_loads(const Epilogue& e) {
     if (DERIVATIVE || e.operand()) load(e, e.operand(), operands);
     if (e.drops()) {
 #pragma unroll
@@ -44,18 +68,19 @@ struct Band {
     }
   }
 
-  DEVICE int remaining(const Epilogue& e, int i) const { return row < e.rows - i * kDown ? e.columns - column : 0; }
-
-  DEVICE void load(const Epilogue& e, const Element* matrix, Chunk (&chunks)[kCount]) const {
-    matrix += i64(row) * e.columns + column;
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) chunks[i] = load_chunk(matrix + i64(i * kDown) * e.columns, remaining(e, i));
+  // For load_chunk, which asks only whether that is positive when rows are whole chunks.
+  DEVICE int remaining(const Epilogue& e, int i) const {
+    return kAligned ? rows_left - i * kDown : i * kDown < rows_left ? e.columns - column : 0;
   }
 
-  DEVICE void store(const Epilogue& e, Element* matrix, const Chunk (&chunks)[kCount]) const {
-    matrix += i64(row) * e.columns + column;
+  DEVICE void load(const Epilogue& e, const Element* matrix, Chunk (&chunks)[kCount]) const {
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) store_chunk(matrix + i64(i * kDown) * e.columns, remaining(e, i), chunks[i]);
+    for (int i = 0; i < kCount; ++i) chunks[i] = load_chunk(matrix + offset + i64(i * kDown) * e.columns, remaining(e, i));
+  }
+
+  DEVICE void store(const Epilogue& e, Element* matrix, const Chunk (&chunks)[kCount], bool wanted = true) const {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) store_chunk(matrix + offset + i64(i * kDown) * e.columns, wanted ? remaining(e, i) : 0, chunks[i]);
   }
 
   DEVICE Floats activated(const Chunk& chunk, int i) const {
@@ -81,8 +106,10 @@ struct Band {
   }
 
   // The whole warp calls this with the rounded products.
-  DEVICE void finish(const Epilogue& e, Chunk (&chunks)[kCount], u64 key) const {
-    if (ACTIVATION != kIdentity && !DERIVATIVE && e.preactivation) store(e, e.preactivation, chunks);
+  DEVICE void finish(const Epilogue& e, const Chunk (&products)[kCount], u64 key) const {
+    Chunk chunks[kCount];
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) chunks[i] = products[i];
     Chunk late_skips[kCount] = {};
     if (DERIVATIVE && ALL_STEPS && e.residual) load(e, e.residual, late_skips);
     const Chunk* skips = DERIVATIVE ? late_skips : operands;
@@ -100,5 +127,7 @@ struct Band {
       for (int i = 0; i < kCount; ++i) chunks[i] = add(chunks[i], skips[i]);
     }
     store(e, e.out, chunks);
+    // Last, since a register cannot be reused until its store has read it.
+    if (ACTIVATION != kIdentity && !DERIVATIVE) store(e, e.preactivation, products, e.preactivation);
   }
 };

@@ -15,6 +15,7 @@ struct GemmPipeline {
   u32 stages;
   Barrier full, empty;
   Cursor<kStages> cursor;
+  int previous = 0;  // the stage of the last step started
 
   DEVICE GemmPipeline(u32 stages, Barrier barriers) : stages(stages), full(barriers), empty(barriers[kStages]) {}
 
@@ -70,26 +71,33 @@ struct GemmPipeline {
     }
   }
 
-  // sums = the product over `steps` (at least 1) stages. `meanwhile()` runs under the multiplication.
+  // Starts sums = the product over `steps` (at least 1) stages. `meanwhile()` runs under each step.
   template <int kCount, class Meanwhile>
-  DEVICE void consume(float (&sums)[kCount], int group, int steps, Meanwhile meanwhile) {
-    int previous = 0;
+  DEVICE void multiply(float (&sums)[kCount], int group, int steps, Meanwhile meanwhile) {
+    const Operand<kADepthMajor> first_a(stages + group * kBoxBytes);
+    const Operand<kBDepthMajor> first_b(stages + kGroups * kBoxBytes);
+    int step = 0;
 #pragma unroll 1
-    for (int step = 0; step < steps; ++step, cursor.advance()) {
-      const Operand<kADepthMajor> a(stage_address() + group * kBoxBytes);
-      const Operand<kBDepthMajor> b(stage_address() + kGroups * kBoxBytes);
+    do {
+      const int boxes = cursor.stage * (kStageBytes / kBoxBytes);
       await_stage();
       wgmma_begin();
 #pragma unroll
-      for (int k = 0; k < kBox / 16; ++k) wgmma(sums, a, b, k, step > 0 || k > 0);
+      for (int k = 0; k < kBox / 16; ++k) wgmma(sums, first_a.further(boxes), first_b.further(boxes), k, step > 0 || k > 0);
       wgmma_commit();
-      wgmma_wait<1>();
-      if (step > 0) release(previous);
+      const int done = previous;
       previous = cursor.stage;
+      cursor.advance();
+      wgmma_wait<1>();
+      if (step > 0) release(done);
       meanwhile();
-    }
-    wgmma_wait<0>();
-    pin(sums);
+    } while (++step < steps);
+  }
+
+  // Waits for the last step.
+  template <int kCount>
+  DEVICE void drain(float (&sums)[kCount]) const {
+    finish_products<0>(sums);
     release(previous);
   }
 };

@@ -10,7 +10,10 @@ template <bool kDepthMajor>
 struct Operand {
   u32 low;  // the descriptor's address, and its distance between boxes
 
-  DEVICE explicit Operand(u32 address) : low((address & 0x3ffff) >> 4 | (kBoxBytes >> 4) << 16) {}
+  DEVICE Operand(u32 address) : low((address & 0x3ffff) >> 4 | (kBoxBytes >> 4) << 16) {}
+
+  // The same boxes, read the other way.
+  DEVICE Operand<!kDepthMajor> transposed() const { return reinterpret_cast<const Operand<!kDepthMajor>&>(*this); }
 
   DEVICE Operand further(int boxes) const {
     Operand moved = *this;
@@ -102,22 +105,21 @@ DEVICE void wgmma(float (&d)[kCount], const u32 (&a)[16], Operand<kB> b, int ste
 
 // Starts d = `a` times `b` transposed. Each is 64 rows of `kDepth` elements, in boxes side by side.
 template <int kDepth>
-DEVICE void start_product(float (&d)[32], u32 a, u32 b) {
+DEVICE void start_product(float (&d)[32], Operand<true> a, Operand<true> b) {
   wgmma_begin();
 #pragma unroll
-  for (int k = 0; k < ceil_div(kDepth, 16); ++k)
-    wgmma(d, Operand<true>(a).further(k / 4), Operand<true>(b).further(k / 4), k % 4, k > 0);
+  for (int k = 0; k < ceil_div(kDepth, 16); ++k) wgmma(d, a.further(k / 4), b.further(k / 4), k % 4, k > 0);
   wgmma_commit();
 }
 
-// Starts d += `a` times the boxes from `b` on.
+// Starts d += `a` times `b`.
 template <int kCount>
-DEVICE void start_product(float (&d)[kCount], u32 (&a)[16], u32 b) {
+DEVICE void start_product(float (&d)[kCount], u32 (&a)[16], Operand<false> b) {
   pin(d);
   pin(a);
   wgmma_begin();
 #pragma unroll
-  for (int k = 0; k < 4; ++k) wgmma(d, a, Operand<false>(b), k);
+  for (int k = 0; k < 4; ++k) wgmma(d, a, b, k);
   wgmma_commit();
 }
 
