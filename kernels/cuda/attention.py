@@ -19,7 +19,6 @@ _HEADS = struct.Struct("=Q2i")
 _TABLES = struct.Struct("=5Q4q")
 _SIZES = struct.Struct("=5ifQi")
 _EXCHANGE_BYTES = 2 * 1280
-PERSISTENT = True
 _TWO_KERNELS = "attention_query_gradient", "attention_key_gradient"
 _FUSED_NEAR_STEPS = 8
 _FUSED_LONGEST_MEAN = 1024
@@ -177,7 +176,7 @@ def forward(
     statistics: Buffer,
 ) -> None:
     problem = _Problem(queue, (query, key, value), split_heads(context, query.count), scores, statistics)
-    if problem.variant.has_persistent_kernels and PERSISTENT:
+    if problem.variant.has_persistent_kernels:
         problem.launch_persistent(scores.queries, scores.keys)
     else:
         problem.launch("attention_forward", scores.queries, scores.keys)

@@ -11,9 +11,6 @@
 #include "device/attention_persistent.cuh"
 #include "device/attention_transposed.cuh"
 
-#ifndef THROUGH
-#define THROUGH 1
-#endif
 constexpr int kPassTiles = 4, kKeySlots = 6, kStages = 3;
 constexpr int kNearSteps = 8;  // up to so many query tiles, a block reuses one scratch, for the L2 cache
 
@@ -84,7 +81,7 @@ struct Producer {
       const Barrier full = barrier(shared().keys_full[slot]);
       barrier(shared().keys_empty[slot]).wait(pass.slot_parity(tile) ^ 1);
       if (!elect_one()) continue;
-      if (THROUGH) publish_to_async_proxy();  // gradients went out through the slot
+      publish_to_async_proxy();  // gradients went out through the slot
       full.expect(2 * kBoxBytes);
       fetch(shared().keys[slot][0], full, kKey, pass, pass.first_tile + tile);
       fetch(shared().keys[slot][1], full, kValue, pass, pass.first_tile + tile);
@@ -266,7 +263,6 @@ struct Consumer {
       barrier(shared().d_scores_full[turn % 2]).arrive();
       barrier(shared().stage_empty[cursor.stage]).arrive();
     }
-#if THROUGH
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const int own = group + 2 * i, position = (pass.first_tile + own) * kTile;
@@ -286,22 +282,7 @@ struct Consumer {
       }
     }
   }
-#else
-#pragma unroll 1
-    for (int tile = 0; tile < pass.tiles(); ++tile) {
-      // Waiting first keeps a warpgroup from freeing a slot twice before the other has freed it once.
-      barrier(shared().keys_full[pass.slot(tile)]).wait(pass.slot_parity(tile));
-      release(shared().keys_empty[pass.slot(tile)]);
-    }
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      if (group + 2 * i >= pass.tiles()) break;
-      store_tile(p.d_key, pass, pass.first_tile + group + 2 * i, sums[i].d_key, p.scale * p.dropout.scale);
-      store_tile(p.d_value, pass, pass.first_tile + group + 2 * i, sums[i].d_value, p.dropout.scale);
-    }
-  }
 
-#endif
   DEVICE void clear_spare_rows() const {
     for (i64 row = p.other_offsets[p.sequences] + blockIdx.x * 8 + threadIdx.x / 32; row < p.query_rows; row += gridDim.x * 8) {
 #pragma unroll 1
@@ -317,7 +298,7 @@ struct Consumer {
 extern "C" __global__ void __launch_bounds__(384, 1) attention_fused_gradient(const __grid_constant__ Parameters p) {
   if (threadIdx.x == 0) {
     init_barriers(shared().keys_full, 1);
-    init_barriers(shared().keys_empty, THROUGH ? 256 : 8);
+    init_barriers(shared().keys_empty, 256);
     init_barriers(shared().stage_loaded, 1);
     init_barriers(shared().stage_full, 128);
     init_barriers(shared().stage_empty, 256);

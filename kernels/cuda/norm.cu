@@ -25,7 +25,7 @@ DEVICE void clear_row(Element* matrix, i64 row) {
 }
 
 DEVICE ChunkDropout<kChunks> draw_row(const Dropout& dropout, u64 key, int2 place) {
-  return {dropout, key, [&](int chunk) { return int3{column_of(chunk), place.y, place.x}; }};
+  return {dropout, key, [&](int call) { return int3{column_of(ChunkDropout<kChunks>::drawn_chunk(call)), place.y, place.x}; }};
 }
 
 DEVICE float row_mean(float sum) {

@@ -3,9 +3,6 @@
 // Blocks are persistent. One thread fetches operands, and the consumer warps multiply. When a tile's sums are
 // ready a warp only rounds them. It runs their epilogue piece by piece between the next tile's steps, where
 // it would wait for the tensor cores anyway, so GELU, dropout and the residual cost them no time.
-#ifndef PREFETCH
-#define PREFETCH 1
-#endif
 #include "device/epilogue.cuh"
 #include "device/gemm_pipeline.cuh"
 
@@ -27,6 +24,11 @@ struct Tile {
   int row, column;
 };
 
+template <class Rows>
+struct Products {
+  Chunk chunks[Rows::kRows / Rows::kDown];
+};
+
 template <int kGroups, int kColumns, int kStages, bool kPaired>
 struct Product {
   using Pipeline = GemmPipeline<kGroups, kColumns, kStages, kPaired, true, B_DEPTH_MAJOR>;
@@ -37,11 +39,14 @@ struct Product {
 
   // A piece must take less time than a step. Without an activation two chunks do, and share a dropout draw.
   using Piece = Band<Whole::kAcross, ACTIVATION == kIdentity ? 2 : 1>;
+  // Shared memory answers slowly under the tensor cores, and an activation cannot start without its input.
+  static constexpr bool kReadsAhead = ACTIVATION != kIdentity && !DERIVATIVE;
 
   // A warp's rounded rows of the last tile. The upper ones are in staging, and the lower ones in `waiting`.
   struct Backlog {
     Piece piece;
     int pieces;
+    Products<Piece> products;  // of that piece, under kReadsAhead
     int row, column;
     u32 waiting[Whole::kChunks];
   };
@@ -85,24 +90,34 @@ struct Product {
     for (int j = 0; j < kChunks; j += 2) reinterpret_cast<float4&>(pairs[j]) = reinterpret_cast<float4&>(table[lane_index() % 4][j]);
   }
 
-  template <int kChunks>
+  template <class Shape>
   static DEVICE void stage(const u32* pairs) {
     const u32 first = shared_address(staging()) + lane_index() % 8 * kPitch + lane_index() / 8 * 16;
     __syncwarp();
 #pragma unroll
-    for (int j = 0; j < kChunks; j += 4) store_matrices(first + 16 * j, pairs + j);
+    for (int j = 0; j < Shape::kChunks; j += 4) store_matrices(first + 16 * j, pairs + j);
     __syncwarp();
   }
 
-  // Runs the epilogue of `band`, which starts at row `first` of the backlog.
-  template <int kChunks, int kAcross, int kCount>
-  DEVICE void finish(const Band<kAcross, kCount>& band, const Backlog& backlog, u32 first) const {
-    if (first == kStagedRows) stage<kChunks>(backlog.waiting);
-    const u8* source = staging() + band.lane_row() * kPitch + min(band.lane_chunk(), kChunks - 1) * 16;
-    Chunk chunks[kCount];
+  // The products of the band that starts at row `first` of the backlog.
+  template <class Shape, class Rows>
+  static DEVICE Products<Rows> unstage(u32 first) {
+    const u8* source = staging() + Rows::lane_row() * kPitch + min(Rows::lane_chunk(), Shape::kChunks - 1) * 16;
+    Products<Rows> products;
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) chunks[i] = load_whole_chunk(source + (first % kStagedRows + i * band.kDown) * kPitch);
-    band.finish(p.epilogue, chunks, key);
+    for (int i = 0; i < Rows::kRows / Rows::kDown; ++i)
+      products.chunks[i] = load_whole_chunk(source + (first % kStagedRows + i * Rows::kDown) * kPitch);
+    return products;
+  }
+
+  // The next piece's loads start first. Any later, the wait for the next step's operands would wait for them too.
+  DEVICE void finish_piece(Backlog& backlog, u32 first) const {
+    const Piece piece = backlog.piece;
+    const Products<Piece> products = kReadsAhead ? backlog.products : unstage<Whole, Piece>(first);
+    backlog.piece.move_down(p.epilogue);
+    if (kReadsAhead) backlog.products = unstage<Whole, Piece>(first + Piece::kRows);
+    piece.finish(p.epilogue, products.chunks, key);
+    if (first + (1 + kReadsAhead) * Piece::kRows == kStagedRows) stage<Whole>(backlog.waiting);
   }
 
   // Multiplies `tile` while it works off the backlog, and leaves it as the next one.
@@ -113,17 +128,14 @@ struct Product {
     u32 first = 0, credit = 0;
     pipeline.multiply(sums, warp / 4, p.steps, [&] {
 #pragma unroll 1
-      for (credit += backlog.pieces; credit >= p.steps; credit -= p.steps, first += Piece::kRows) {
-        finish<Whole::kChunks>(backlog.piece, backlog, first);
-        backlog.piece.move_down(p.epilogue);
-      }
+      for (credit += backlog.pieces; credit >= p.steps; credit -= p.steps, first += Piece::kRows) finish_piece(backlog, first);
     });
 
     // All that can go before the wait does, since this warp has no product queued after it.
     backlog.row = tile.row + warp * kWarpRows, backlog.column = tile.column, backlog.pieces = kWarpRows / Piece::kRows;
     backlog.piece = Piece(p.epilogue, backlog.row, tile.column, kWarpRows, Shape::kWidth);
     asm volatile("" : "+l"(backlog.piece.offset), "+r"(backlog.piece.rows_left));
-    if (PREFETCH) p.epilogue.prefetch_operand<Shape::kWidth>(backlog.row, tile.column);
+    p.epilogue.prefetch_operand<Shape::kWidth>(backlog.row, tile.column);
     u32 upper[Shape::kChunks];
     const auto round_with = [&](auto bias_of) {
       pipeline.drain(sums);
@@ -132,7 +144,7 @@ struct Product {
         upper[j] = pack(sums[4 * j] + bias_of(j).x, sums[4 * j + 1] + bias_of(j).y);
         backlog.waiting[j] = pack(sums[4 * j + 2] + bias_of(j).x, sums[4 * j + 3] + bias_of(j).y);
       }
-      stage<Shape::kChunks>(upper);
+      stage<Shape>(upper);
     };
     if (p.bias) {
       alignas(16) float2 biases[Shape::kChunks];
@@ -141,6 +153,7 @@ struct Product {
     } else {
       round_with([](int) { return float2{-0.f, -0.f}; });  // adding -0 compiles to nothing
     }
+    if (kReadsAhead) backlog.products = unstage<Whole, Piece>(0);
   }
 
   // With no sums to hold, the last tile goes in larger bands, each fetched while another is finished.
@@ -152,7 +165,8 @@ struct Product {
     for (u32 first = 0; first < kWarpRows; first += Rows::kRows) {
       const Rows band = next;
       next.move_down(p.epilogue);
-      finish<Shape::kChunks>(band, backlog, first);
+      band.finish(p.epilogue, unstage<Shape, Rows>(first).chunks, key);
+      if (first + Rows::kRows == kStagedRows) stage<Shape>(backlog.waiting);
     }
     backlog.pieces = 0;
   }

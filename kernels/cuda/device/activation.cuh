@@ -7,7 +7,6 @@ enum Activation : int { kIdentity, kGeluErf, kGeluTanh, kRelu, kSwish };
 
 constexpr float kTanhScale = 1.5957691216057308f;  // 2 sqrt(2 / pi)
 constexpr float kTanhCubic = 0.044715f;
-constexpr float kTailEnd = 6.5f;
 
 DEVICE float relu(float x) {
   float y;
@@ -15,16 +14,24 @@ DEVICE float relu(float x) {
   return y;
 }
 
-// The normal distribution's mass below -t, for t in [0, kTailEnd], within 3e-7: a minimax fit of its
-// logarithm. That is a thousandth of float16's rounding, at a third of the cost of erff.
+// 2 to the power of a polynomial in t, whose coefficients come highest first.
+template <class... Rest>
+DEVICE float exp2_of_polynomial(float t, float sum, Rest... rest) {
+  ((sum = fmaf(sum, t, rest)), ...);
+  return fast_exp2(sum);
+}
+
+// Half precision gets erf GELU and its slope at -t, for t >= 0, from weighted minimax fits of their logarithms,
+// at a third of the cost of erff. They are within 3e-6 and 2e-6, far below float16's rounding. The polynomials
+// fall without bound, so a large t needs no clamp.
 DEVICE float normal_tail(float t) {
-  float power = 2.95216778e-05f;
-  power = fmaf(power, t, -0.0007239228f);
-  power = fmaf(power, t, 0.00789584126f);
-  power = fmaf(power, t, -0.0530904904f);
-  power = fmaf(power, t, -0.459020048f);
-  power = fmaf(power, t, -1.15112388f);
-  return fast_exp2(fmaf(power, t, -1.f));
+  return exp2_of_polynomial(t, -0.00043526973f, 0.0068340795f, -0.051301125f, -0.46034738f, -1.1507996f, -1.f);
+}
+
+DEVICE float gelu_slope_below(float t) {
+  constexpr float kRoot = 0.75179152f;
+  return (kRoot - t) * exp2_of_polynomial(t, -1.3682218e-05f, 0.0002770779f, -0.0025146503f, 0.0138788065f,
+                                          -0.05379818f, -0.56123877f, -0.3830761f, -0.5884084f);
 }
 
 DEVICE float sigmoid(float x) {
@@ -45,10 +52,7 @@ DEVICE float activate(float x) {
   else if constexpr (kActivation == kRelu) return relu(x);
   else if constexpr (kActivation != kGeluErf) return x * sigmoid_gate<kActivation>(x);
   else if constexpr (!kHalfPrecision) return x * normcdff(x);
-  else {
-    const float t = fminf(fabsf(x), kTailEnd);
-    return fmaf(-t, normal_tail(t), relu(x));
-  }
+  else return fmaf(-fabsf(x), normal_tail(fabsf(x)), relu(x));
 }
 
 template <int kActivation>
@@ -61,9 +65,7 @@ DEVICE float slope(float x) {
     return fmaf(x * gate * (1.f - gate), inner, gate);
   } else if constexpr (!kHalfPrecision) return fmaf(x * 0.3989422804014327f, expf(-0.5f * x * x), normcdff(x));
   else {
-    const float t = fminf(fabsf(x), kTailEnd);
-    const float density = fast_exp2(fmaf(t * t, -0.5f * kLog2E, -1.3257480647361592f));  // log2(sqrt(2 pi))
-    const float below = fmaf(-t, density, normal_tail(t));
+    const float below = gelu_slope_below(fabsf(x));
     return x < 0.f ? below : 1.f - below;
   }
 }

@@ -39,16 +39,20 @@ struct ChunkDropout {
   uint2 draws[kCount];
   u32 largest_dropped;
 
-  // `counter(i)` gives chunk i's (column, position, sequence). One Philox call covers 16 columns, so the whole
-  // warp must come here, with each odd lane's chunks right after its even neighbour's: they share the work.
+  // One Philox call covers 16 columns, so neighbouring lanes share the calls: each draws for every other chunk.
+  static constexpr int kCalls = ceil_div(kCount, 2);
+  static DEVICE int drawn_chunk(int call) { return min(2 * call + int(threadIdx.x % 2), kCount - 1); }
+
+  // `counter(call)` gives the (column, position, sequence) of `drawn_chunk(call)`. The whole warp must come
+  // here, with each odd lane's chunks right after its even neighbour's.
   template <class Counter>
   DEVICE ChunkDropout(const Dropout& dropout, u64 key, Counter counter) : largest_dropped((dropout.threshold << 24) - 1) {
     const bool odd = threadIdx.x % 2;
 #pragma unroll
     for (int i = 0; i < kCount; i += 2) {
       const int other = i + 1 < kCount ? i + 1 : i;
-      const int3 a = counter(i), b = counter(other);
-      const uint4 words = philox(key, {u32(odd ? b.x : a.x) / 16, u32(odd ? b.y : a.y), u32(odd ? b.z : a.z), dropout.site});
+      const int3 at = counter(i / 2);
+      const uint4 words = philox(key, {u32(at.x) / 16, u32(at.y), u32(at.z), dropout.site});
       const uint2 received = {__shfl_xor_sync(kAllLanes, odd ? words.x : words.z, 1),
                               __shfl_xor_sync(kAllLanes, odd ? words.y : words.w, 1)};
       draws[other] = odd ? uint2{words.z, words.w} : received;

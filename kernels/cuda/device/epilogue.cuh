@@ -42,7 +42,7 @@ struct Band {
   int rows_left;    // for this lane, from there on
   i64 offset;
   Chunk operands[kCount];
-  int2 places[kCount];
+  int2 places[ChunkDropout<kCount>::kCalls];  // of the rows for which this lane draws
 
   static DEVICE int lane_row() { return lane_index() / kAcross; }
   static DEVICE int lane_chunk() { return lane_index() % kAcross; }
@@ -64,7 +64,8 @@ struct Band {
     if (DERIVATIVE || e.operand()) load(e, e.operand(), operands);
     if (e.drops()) {
 #pragma unroll
-      for (int i = 0; i < kCount; ++i) places[i] = e.dropout.locate(min(row + i * kDown, e.rows - 1));
+      for (int i = 0; i < ChunkDropout<kCount>::kCalls; ++i)
+        places[i] = e.dropout.locate(min(row + ChunkDropout<kCount>::drawn_chunk(i) * kDown, e.rows - 1));
     }
   }
 
@@ -99,8 +100,7 @@ struct Band {
       const Floats values = activated(chunks[i], i);
       Floats sums = widen(skips[i]);
 #pragma unroll
-      for (int j = 0; j < kChunk; ++j)
-        if (keeps(i, j)) sums[j] = fmaf(values[j], scale, sums[j]);
+      for (int j = 0; j < kChunk; ++j) sums[j] = fmaf(keeps(i, j) ? values[j] : 0.f, scale, sums[j]);
       chunks[i] = narrow(sums);
     }
   }
@@ -115,7 +115,7 @@ struct Band {
     const Chunk* skips = DERIVATIVE ? late_skips : operands;
 
     if (e.drops()) {
-      const ChunkDropout<kCount> dropout(e.dropout, key, [&](int i) { return int3{column, places[i].y, places[i].x}; });
+      const ChunkDropout<kCount> dropout(e.dropout, key, [&](int call) { return int3{column, places[call].y, places[call].x}; });
       combine(chunks, skips, [&](int i, int j) { return dropout.keeps(i, j); }, e.dropout.scale);
     } else if (ALL_STEPS) {
       combine(chunks, skips, [](int, int) { return true; }, 1.f);
