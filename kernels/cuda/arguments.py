@@ -62,5 +62,6 @@ def epilogue_macros(epilogue: Epilogue) -> dict[str, int]:
     return {
         "ACTIVATION": ACTIVATIONS.index(activation) + 1 if activation else 0,
         "DERIVATIVE": epilogue.derivative_at is not None,
+        "DROPOUT": bool(epilogue.dropout),
         "ALL_STEPS": bool(activation and (epilogue.dropout or epilogue.residual)),
     }

@@ -85,7 +85,7 @@ def _persistent_kernels(variant: _Variant) -> tuple[Kernel, Kernel]:
     """Forward, and the fused backward."""
 
     def kernel(name: str, threads: int, kibibytes: int) -> Kernel:
-        return Kernel(program(name, **variant.macros()), name, threads, 1024 * kibibytes)
+        return Kernel(program(name, **variant.macros()), name, threads, 1024 * kibibytes, starts_early=True)
 
     return kernel("attention_persistent_forward", 640, 225), kernel("attention_fused_gradient", 384, 224)
 

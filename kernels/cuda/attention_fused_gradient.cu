@@ -307,6 +307,7 @@ extern "C" __global__ void __launch_bounds__(384, 1) attention_fused_gradient(co
     publish_barriers();
   }
   __syncthreads();
+  await_earlier_kernels();
   if (warp_index() < 8) {
     grow_registers<232>();
     Consumer consumer{p};

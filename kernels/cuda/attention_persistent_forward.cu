@@ -35,9 +35,10 @@ DEVICE void produce(const Parameters& p, int team) {
   Signals& signals = shared().signals[team];
   Cursor<2> turn;
   Cursor<kStages> cursor;
+#pragma unroll 1
   for (u32 round = 0;; ++round, turn.advance()) {
     const u32 index = dealt(round, team * gridDim.x + blockIdx.x, kTeams * gridDim.x), rank = index / p.heads;
-    const int head = index - rank * p.heads;
+    const u32 head = index - rank * p.heads;
     const int4 tile = rank < p.tile_count ? __ldg(p.tiles + rank) : int4{};
     const int row = tile.z + tile.y, rows = tile.w - tile.y, first_key = p.other_offsets[tile.x];
     const int keys = tile.x < p.sequences ? p.other_offsets[tile.x + 1] - first_key : 0;
@@ -48,7 +49,7 @@ DEVICE void produce(const Parameters& p, int team) {
     item.rows = rows, item.keys = keys, item.position = tile.y;
     if (rows <= 0) return ready.arrive();
     item.context = p.inputs[kContext].at(row, head);
-    item.statistics = p.statistics + i64(head) * p.query_rows + row;
+    item.statistics = p.statistics + u64(head) * u32(p.query_rows) + u32(row);
     if (DROPOUT) item.dropout = AttentionDropout(p.dropout, tile.x, head);
     publish_to_async_proxy();  // an earlier item's context went out through these boxes
     ready.expect((rows > kTile ? 2 : 1) * kBoxBytes);
@@ -57,13 +58,13 @@ DEVICE void produce(const Parameters& p, int team) {
     if (rows > kTile) p.maps[kQuery].load_head(queries + kBoxBytes, ready, head, row + kTile, rows - kTile);
 
 #pragma unroll 1
-    for (int key = 0; key < keys; key += kTile, cursor.advance()) {
+    for (int key = first_key, left = keys; left > 0; key += kTile, left -= kTile, cursor.advance()) {
       const Barrier full = barrier(signals.stage_full[cursor.stage]);
       const u32 stage = shared_address(shared().stages[team][cursor.stage]);
       barrier(signals.stage_empty[cursor.stage]).wait(cursor.parity ^ 1);
       full.expect(2 * kBoxBytes);
-      p.maps[kKey].load_head(stage, full, head, first_key + key, keys - key);
-      p.maps[kValue].load_head(stage + kBoxBytes, full, head, first_key + key, keys - key);
+      p.maps[kKey].load_head(stage, full, head, key, left);
+      p.maps[kValue].load_head(stage + kBoxBytes, full, head, key, left);
     }
   }
 }
@@ -147,6 +148,7 @@ extern "C" __global__ void __launch_bounds__(640, 1) attention_persistent_forwar
     publish_barriers();
   }
   __syncthreads();
+  await_earlier_kernels();
   const int warp = warp_index();
   if (warp < 8 * kTeams) {
     grow_registers<112>();

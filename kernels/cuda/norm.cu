@@ -53,7 +53,9 @@ struct ForwardParameters {
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS) norm_forward(const __grid_constant__ ForwardParameters p) {
-  const int row = blockIdx.x * kTeams + threadIdx.x / kTeam;
+  await_earlier_kernels();
+  // From the last row up: the product before has left those in the L2 cache, and the next begins with the first.
+  const int row = (gridDim.x - 1 - blockIdx.x) * kTeams + threadIdx.x / kTeam;
   if (row >= p.rows) return;
   Chunk x[kChunks], residual[kChunks] = {};
 #pragma unroll
@@ -159,6 +161,7 @@ DEVICE void store_partials(float* partials, const Floats (&sums)[kChunks]) {
 
 // Persistent: each team strides over the rows, and fetches the next while it works on one.
 extern "C" __global__ void __launch_bounds__(THREADS, 1) norm_backward(const __grid_constant__ BackwardParameters p) {
+  await_earlier_kernels();
   const int real_rows = p.real_rows ? *p.real_rows : p.rows;
   const i64 stride = gridDim.x * kTeams;
   const u64 key = p.dropout.load_key();

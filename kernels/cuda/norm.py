@@ -25,7 +25,7 @@ def _kernel(entry: str, dtype: str, width: int) -> tuple[Kernel, int]:
     threads = _THREADS if warps == 1 else 32 * warps
     macros = element_macros(dtype, width % CHUNK == 0)
     source = program("norm", WIDTH=width, ROW_WARPS=warps, THREADS=threads, **macros)
-    return Kernel(source, entry, threads), threads // (32 * warps)
+    return Kernel(source, entry, threads, starts_early=True), threads // (32 * warps)
 
 
 def _real_rows_pointer(sequences: Sequences | None) -> int:

@@ -37,8 +37,8 @@ struct Product {
   static constexpr int kWarpRows = 16, kStagedRows = 8, kPitch = 2 * kColumns + 16;
   static constexpr int kBarriersAt = Pipeline::kBytes + 4 * kGroups * kStagedRows * kPitch;
 
-  // A piece must take less time than a step. Without an activation two chunks do, and share a dropout draw.
-  using Piece = Band<Whole::kAcross, ACTIVATION == kIdentity ? 2 : 1>;
+  // A piece must take less time than a step, so it is one chunk for each lane, or the two that share a dropout draw.
+  using Piece = Band<Whole::kAcross, DROPOUT ? 2 : 1>;
   // Shared memory answers slowly under the tensor cores, and an activation cannot start without its input.
   static constexpr bool kReadsAhead = ACTIVATION != kIdentity && !DERIVATIVE;
 
@@ -190,6 +190,7 @@ struct Product {
       pipeline.init(kGroups * 4);
     }
     Pipeline::sync_blocks();
+    await_earlier_kernels();
     const int warp = warp_index();
     if (warp < 4 * kGroups) {
       if constexpr (kGroups > 1) grow_registers<240>();

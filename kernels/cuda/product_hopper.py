@@ -32,7 +32,7 @@ class _Tiling(NamedTuple):
         shared = 2 * self.stages * (self.rows + self.columns) * BOX + staging + 256
         # Two consumer warpgroups take over the registers of a third, of which one thread fetches.
         threads = 384 if self.rows == 128 else 160
-        return Kernel(source, f"product_{self.rows}x{self.columns}", threads, shared)
+        return Kernel(source, f"product_{self.rows}x{self.columns}", threads, shared, starts_early=True)
 
 
 _TILINGS = (

@@ -15,6 +15,7 @@ DEVICE void add(float4& sum, float4 term) { sum.x += term.x, sum.y += term.y, su
 
 extern "C" __global__ void __launch_bounds__(kThreads) reduce(const __grid_constant__ Jobs<Job> jobs) {
   __shared__ float4 shares[kThreads];
+  await_earlier_kernels();
   int block;
   const Job job = jobs.own(block);
   const int across = kThreads / job.depth, share = threadIdx.x / across;

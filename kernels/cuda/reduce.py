@@ -10,7 +10,7 @@ from bert_parity.kernels.cuda.compiler import program
 from bert_parity.kernels.cuda.jobs import launch_jobs
 from bert_parity.kernels.cuda.runtime import Kernel, Queue
 
-_KERNEL = Kernel(program("reduce"), "reduce", 256)
+_KERNEL = Kernel(program("reduce"), "reduce", 256, starts_early=True)
 _JOB = struct.Struct("=2Q2q3i4x")
 
 

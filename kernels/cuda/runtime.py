@@ -13,6 +13,7 @@ import numpy as np
 from bert_parity.kernels.buffer import Buffer
 from bert_parity.kernels.cuda import compiler
 from bert_parity.kernels.cuda.compiler import Program
+from bert_parity.kernels.cuda.early_launch import FIRST_DRIVER, EarlyKernel
 
 Allocator = Callable[[tuple[int, ...], str], Buffer]
 
@@ -27,6 +28,8 @@ class Kernel(NamedTuple):
     entry: str
     threads: int
     shared: int = 0
+    starts_early: bool = False
+    """It calls `await_earlier_kernels`, so on Hopper it may start before the kernel in front has ended."""
 
 
 class Card(NamedTuple):
@@ -142,7 +145,8 @@ def _raw_kernel(kernel: Kernel, device: int) -> Any:
     with on_device(device):
         loaded = _modules[kernel.program, device].get_function(kernel.entry)
         loaded.max_dynamic_shared_size_bytes = kernel.shared
-    return loaded
+        early = card(device).is_hopper and _cupy().cuda.runtime.driverGetVersion() >= FIRST_DRIVER
+        return EarlyKernel(loaded) if kernel.starts_early and early else loaded
 
 
 @functools.cache

@@ -80,7 +80,7 @@ def _launch_hopper(queue: Queue, layers: list[_Layer]) -> None:
         maps = [matrix_map(queue, layer.d_out) + matrix_map(queue, layer.x) for layer in layers]
         parameters = maps[0] + maps[-1] + results[0] + results[-1] + _TILES.pack(tiles[0], sum(tiles))
         source = program("weight_gradient_hopper", **element_macros(layers[0].x.dtype, aligned=True))
-        kernel = Kernel(source, "weight_gradient", 352, _HOPPER_SHARED)
+        kernel = Kernel(source, "weight_gradient", 352, _HOPPER_SHARED, starts_early=True)
         # Equal waves keep the tiles that share operands in step, and so those operands in the L2 cache.
         items = sum(tiles) * splits
         queue.launch(kernel, 2 * ceil_div(items, ceil_div(items, clusters)), parameters)

@@ -66,6 +66,7 @@ weight_gradient(const __grid_constant__ Parameters p) {
     pipeline.init(10);
   }
   Pipeline::sync_blocks();
+  await_earlier_kernels();
   const int warp = warp_index();
   if (warp < 8) {
     for_each_item(p, [&](Item item) {

@@ -125,3 +125,22 @@ def test_hopper_kernels_use_its_tensor_cores(kernels_of, tmp_path):
         (tmp_path / "k.cubin").write_bytes(compiler.cached_cubin(source, "sm_90a"))
         listing = subprocess.check_output(["cuobjdump", "-sass", tmp_path / "k.cubin"], text=True)
         assert "HGMMA" in listing and "UTMALDG" in listing and " HMMA" not in listing
+
+
+def test_the_kernels_that_start_early_are_those_that_wait(kernels_of):
+    kernels = kernels_of("sm_90a", everything)
+    for kernel in kernels:
+        text = (compiler.SOURCES / f"{kernel.program.file}.cu").read_text()
+        assert kernel.starts_early == ("await_earlier_kernels();" in text), kernel
+    assert {kernel.starts_early for kernel in kernels} == {False, True}
+
+
+@pytest.mark.skipif(not shutil.which("cuobjdump"), reason="needs cuobjdump")
+def test_no_access_to_global_memory_is_moved_before_that_wait(kernels_of, tmp_path):
+    early = [kernel for kernel in kernels_of("sm_90a", train) if kernel.starts_early]
+    assert len(early) >= 8
+    for kernel in early:
+        (tmp_path / "k.cubin").write_bytes(compiler.cached_cubin(kernel.program, "sm_90a"))
+        command = ["cuobjdump", "-sass", "-fun", kernel.entry, tmp_path / "k.cubin"]
+        before, _ = subprocess.check_output(command, text=True).split("ACQBULK")
+        assert not re.search(r"\b(LDG|STG|LD|ST|UTMALDG|EXIT)\b", before), kernel

@@ -1,7 +1,7 @@
 // The element-wise steps after a product. See kernels/epilogue.py.
 //
-// Macros: ACTIVATION; DERIVATIVE, whether to multiply by its slope in place of applying it; ALL_STEPS,
-// whether dropout or a residual may follow an activation, which in BERT they never do.
+// Macros: ACTIVATION; DERIVATIVE, whether to multiply by its slope in place of applying it; DROPOUT;
+// ALL_STEPS, whether dropout or a residual follows an activation, which in BERT they never do.
 #pragma once
 #include "activation.cuh"
 #include "dropout.cuh"
@@ -15,8 +15,7 @@ struct Epilogue {
 
   static constexpr bool kLateSteps = ACTIVATION == kIdentity || ALL_STEPS;
 
-  DEVICE bool drops() const { return kLateSteps && dropout.threshold; }
-  DEVICE u64 load_key() const { return drops() ? dropout.load_key() : 0; }
+  DEVICE u64 load_key() const { return DROPOUT ? dropout.load_key() : 0; }
   // The matrix that is read alongside the product, if any.
   DEVICE const Element* operand() const { return DERIVATIVE ? preactivation : kLateSteps ? residual : nullptr; }
 
@@ -62,7 +61,7 @@ struct Band {
 
   DEVICE void start_loads(const Epilogue& e) {
     if (DERIVATIVE || e.operand()) load(e, e.operand(), operands);
-    if (e.drops()) {
+    if constexpr (DROPOUT) {
 #pragma unroll
       for (int i = 0; i < ChunkDropout<kCount>::kCalls; ++i)
         places[i] = e.dropout.locate(min(row + ChunkDropout<kCount>::drawn_chunk(i) * kDown, e.rows - 1));
@@ -114,7 +113,7 @@ struct Band {
     if (DERIVATIVE && ALL_STEPS && e.residual) load(e, e.residual, late_skips);
     const Chunk* skips = DERIVATIVE ? late_skips : operands;
 
-    if (e.drops()) {
+    if constexpr (DROPOUT) {
       const ChunkDropout<kCount> dropout(e.dropout, key, [&](int call) { return int3{column, places[call].y, places[call].x}; });
       combine(chunks, skips, [&](int i, int j) { return dropout.keeps(i, j); }, e.dropout.scale);
     } else if (ALL_STEPS) {

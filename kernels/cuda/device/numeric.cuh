@@ -24,6 +24,14 @@ DEVICE int lane_index() { return threadIdx.x % 32; }
 // The shuffle tells the compiler that the value is the same across the warp.
 DEVICE int warp_index() { return __shfl_sync(kAllLanes, threadIdx.x / 32, 0); }
 
+// A kernel that `starts_early` (runtime.py) may begin while the one before it ends. Every thread must come here
+// before it touches global memory.
+DEVICE void await_earlier_kernels() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
 DEVICE float fast_exp2(float x) {
   float y;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
