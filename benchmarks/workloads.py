@@ -74,6 +74,8 @@ def training_step(
 
     def step() -> tuple[torch.Tensor, ...]:
         output = forward()
-        return output.detach(), *torch.autograd.grad(output, inputs, upstream)
+        # Waking autograd's thread can take as long as a small layer's backward pass. A model pays that once.
+        with torch.autograd.set_multithreading_enabled(False):
+            return output.detach(), *torch.autograd.grad(output, inputs, upstream)
 
     return step
