@@ -2,7 +2,7 @@
 //
 // Blocks are persistent. One thread fetches operands, and the consumer warps multiply. When a tile's sums are
 // ready a warp only rounds them. It runs their epilogue piece by piece between the next tile's steps, where
-// it would wait for the tensor cores anyway, so GELU, dropout and the residual cost them no time.
+// it would wait for the tensor cores anyway, so GELU, dropout and the residual cost them little time.
 #include "device/epilogue.cuh"
 #include "device/gemm_pipeline.cuh"
 
@@ -40,7 +40,7 @@ struct Product {
   // A piece must take less time than a step, so it is one chunk for each lane, or the two that share a dropout draw.
   using Piece = Band<Whole::kAcross, DROPOUT ? 2 : 1>;
   // Shared memory answers slowly under the tensor cores, and an activation cannot start without its input.
-  static constexpr bool kReadsAhead = ACTIVATION != kIdentity && !DERIVATIVE;
+  static constexpr bool kReadsAhead = ACTIVATION != kIdentity && !DERIVATIVE && Piece::kRows < kStagedRows;
 
   // A warp's rounded rows of the last tile. The upper ones are in staging, and the lower ones in `waiting`.
   struct Backlog {
@@ -134,7 +134,7 @@ struct Product {
     // All that can go before the wait does, since this warp has no product queued after it.
     backlog.row = tile.row + warp * kWarpRows, backlog.column = tile.column, backlog.pieces = kWarpRows / Piece::kRows;
     backlog.piece = Piece(p.epilogue, backlog.row, tile.column, kWarpRows, Shape::kWidth);
-    asm volatile("" : "+l"(backlog.piece.offset), "+r"(backlog.piece.rows_left));
+    asm volatile("" : "+l"(backlog.piece.offset), "+r"(backlog.piece.rows_left));  // computed by now
     p.epilogue.prefetch_operand<Shape::kWidth>(backlog.row, tile.column);
     u32 upper[Shape::kChunks];
     const auto round_with = [&](auto bias_of) {

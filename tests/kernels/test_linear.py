@@ -3,6 +3,7 @@ import pytest
 from scipy.special import erf, expit
 
 from bert_parity.kernels import ops
+from bert_parity.kernels.cuda import product_hopper
 from bert_parity.kernels.dropout import Dropout
 
 FUNCTIONS = {
@@ -107,6 +108,34 @@ def test_elementwise_dropout_has_the_defined_bits(rig, width, rate, row_factors)
     ones = rig.put(np.ones((300, width), np.float32))
     out = ops.elementwise(rig.ctx, ones, dropout=Dropout(rate, 99, 3))
     np.testing.assert_allclose(rig.get(out), row_factors(99, 3, rate, [300], width), rtol=1e-7)
+
+
+@pytest.mark.parametrize("depth", [72, 1096])
+@pytest.mark.parametrize("rate", [0.0, 0.1])
+@pytest.mark.parametrize("activation", [None, "gelu_erf"])
+def test_every_tiling_gives_the_same_bits(gpu_rig, monkeypatch, activation, rate, depth, row_factors):
+    """On six processors, so that each block has several tiles, and the widest tiling ends in a half."""
+    rig, ctx, lengths, columns = gpu_rig, gpu_rig.ctx, [700, 411], 328
+    (x, x64), (bias, bias64) = rig.normal("float16", 1111, depth), rig.normal("float16", columns)
+    weight, weight64 = rig.normal("float16", columns, depth, scale=depth**-0.5)
+    skip, skip64 = rig.normal("float16", 1111, columns)
+    late = {"dropout": Dropout(rate, 99, 3, rig.plan(lengths)), "residual": skip} if rate else {}
+    slope_at = {"activation": activation, "preactivation": skip} if activation else {"residual": skip}
+    found = set()
+    for tiling in product_hopper._TILINGS:
+        monkeypatch.setattr(
+            product_hopper,
+            "_schedule",
+            lambda *sizes, t=tiling: product_hopper._schedule_with(t, *sizes[:3], 6),
+        )
+        out, kept = ops.linear(ctx, x, weight, bias, activation=activation, keep_preactivation=True, **late)
+        back = ops.linear_input_gradient(ctx, x, weight, transposed=True, **slope_at)
+        found.add((rig.bits(out), kept and rig.bits(kept), rig.bits(back)))
+    assert len(found) == 1
+    product = x64 @ weight64.T
+    exact = FUNCTIONS[activation](product + bias64) if activation else product + bias64
+    rig.assert_close(out, exact * row_factors(99, 3, rate, lengths, columns) + skip64 if rate else exact, 3)
+    rig.assert_close(back, product * slope(activation, skip64) if activation else product + skip64, 3)
 
 
 def test_weight_layouts_give_the_same_bits(rig, dtype):
