@@ -7,6 +7,7 @@ allocates, puts real addresses where those stood, and launches: the same kernels
 
 from __future__ import annotations
 
+import bisect
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -84,20 +85,23 @@ class DryQueue(Queue):
 
 
 def _lay_out(spans: dict[int, int], events: list[int]) -> tuple[dict[int, int], int]:
-    """First-fit offsets of temporaries in one block of scratch, and its size. Each has two `events`."""
+    """Offsets of temporaries in one block of scratch, and its size. Each has two `events`.
+
+    The largest take the first gap that fits first, so that a small, long-lived one splits no gap.
+    """
+    births = {name: time for time, name in reversed(list(enumerate(events)))}
+    deaths = {name: time for time, name in enumerate(events) if time != births[name]}
+    placed: list[tuple[int, int, int, int]] = []
     offsets: dict[int, int] = {}
-    live: dict[int, tuple[int, int]] = {}
-    total = 0
-    for name in events:
-        if name in live or name not in spans:
-            live.pop(name, None)
-            continue
+    for name in sorted(spans, key=spans.__getitem__, reverse=True):
         start, size = 0, ceil_div(spans[name], _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT
-        for taken_from, taken_to in sorted(live.values()):
-            if start + size > taken_from:
+        birth, death = births[name], deaths.get(name, len(events))
+        for taken_from, taken_to, born, died in placed:
+            if born < death and birth < died and start + size > taken_from:
                 start = max(start, taken_to)
-        offsets[name], live[name], total = start, (start, start + size), max(total, start + size)
-    return offsets, total
+        offsets[name] = start
+        bisect.insort(placed, (start, start + size, birth, death))
+    return offsets, max((end for _, end, _, _ in placed), default=0)
 
 
 class Script:
