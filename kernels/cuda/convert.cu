@@ -19,6 +19,7 @@ DEVICE int load_integer(const void* data, i64 index, int dtype) {
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads) convert(const __grid_constant__ Jobs<Job> jobs) {
+  await_earlier_kernels();
   int block;
   const Job& job = jobs.own(block);
   const i64 first = (i64(block) * kThreads + threadIdx.x) * kPerThread;

@@ -12,7 +12,7 @@ from bert_parity.kernels.cuda.runtime import Kernel, Queue
 
 MAX_RANK = 6
 
-_KERNEL = Kernel(program("convert"), "convert", 256)
+_KERNEL = Kernel(program("convert"), "convert", 256, starts_early=True)
 _JOB = struct.Struct(f"=2Qq{2 * MAX_RANK}q3i4x")
 
 

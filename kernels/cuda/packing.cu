@@ -38,6 +38,7 @@ struct MaskParameters {
 };
 
 extern "C" __global__ void __launch_bounds__(kWarps * 32) index_mask(const __grid_constant__ MaskParameters p) {
+  await_earlier_kernels();
   enum Kind { kZero, kOne, kHidden, kOther };
   __shared__ int totals[4];
   const int warp = threadIdx.x / 32, lane = lane_index(), size = p.batch * p.length;
@@ -96,6 +97,7 @@ struct PlanParameters {
 };
 
 extern "C" __global__ void __launch_bounds__(kWarps * 32) plan(const __grid_constant__ PlanParameters p) {
+  await_earlier_kernels();
   const int warp = threadIdx.x / 32, lane = lane_index();
   if (warp == 0) {
     // The clamp and the running maximum make any offsets safe for the kernels that trust them.
@@ -159,6 +161,7 @@ DEVICE void copy_row(u8* target, const u8* source, int units) {
 
 // A warp for each row.
 extern "C" __global__ void __launch_bounds__(256) gather_rows(const __grid_constant__ GatherParameters p) {
+  await_earlier_kernels();
   const int row = blockIdx.x * 8 + threadIdx.x / 32;
   if (row >= p.rows) return;
   const int from = p.index[row];

@@ -10,9 +10,9 @@ from bert_parity.kernels.cuda.compiler import program
 from bert_parity.kernels.cuda.runtime import Kernel, Queue
 from bert_parity.kernels.sequences import Sequences
 
-_INDEX_MASK = Kernel(program("packing"), "index_mask", 1024)
-_PLAN = Kernel(program("packing"), "plan", 1024)
-_GATHER_ROWS = Kernel(program("packing"), "gather_rows", 256)
+_INDEX_MASK = Kernel(program("packing"), "index_mask", 1024, starts_early=True)
+_PLAN = Kernel(program("packing"), "plan", 1024, starts_early=True)
+_GATHER_ROWS = Kernel(program("packing"), "gather_rows", 256, starts_early=True)
 
 
 def index_mask(

@@ -137,7 +137,7 @@ def test_the_kernels_that_start_early_are_those_that_wait(kernels_of):
 
 @pytest.mark.skipif(not shutil.which("cuobjdump"), reason="needs cuobjdump")
 def test_no_access_to_global_memory_is_moved_before_that_wait(kernels_of, tmp_path):
-    early = [kernel for kernel in kernels_of("sm_90a", train) if kernel.starts_early]
+    early = [kernel for kernel in kernels_of("sm_90a", everything) if kernel.starts_early]
     assert len(early) >= 8
     for kernel in early:
         (tmp_path / "k.cubin").write_bytes(compiler.cached_cubin(kernel.program, "sm_90a"))
