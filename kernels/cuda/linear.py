@@ -14,21 +14,20 @@ from bert_parity.kernels.cuda.arguments import (
     epilogue_macros,
     pack_epilogue,
 )
-from bert_parity.kernels.cuda.compiler import program
+from bert_parity.kernels.cuda.compiler import Program, program
 from bert_parity.kernels.cuda.runtime import Kernel, Queue
 from bert_parity.kernels.epilogue import Epilogue
 
 PORTABLE_TILE = 128
-PORTABLE_THREADS = 256
 
 _PORTABLE_TAIL = struct.Struct("=3Qi")
 _POINTER = struct.Struct("=Q")
 
 
-def portable_shared_bytes(dtype: str) -> int:
-    """The stages of device/portable_gemm.cuh, at their larger padding."""
-    stages, itemsize = (2, 4) if dtype == "float32" else (3, 2)
-    return stages * 2 * PORTABLE_TILE * (32 * itemsize + 16)
+def portable_kernel(source: Program, entry: str, dtype: str) -> Kernel:
+    """The block of device/portable_gemm.cuh, and its stages at their larger padding."""
+    threads, stages, itemsize = (256, 2, 4) if dtype == "float32" else (128, 3, 2)
+    return Kernel(source, entry, threads, stages * 2 * PORTABLE_TILE * (32 * itemsize + 16))
 
 
 def runs_on_hopper(queue: Queue, dtype: str, aligned: bool) -> bool:
@@ -61,7 +60,7 @@ def product(
     if hopper:
         product_hopper.launch(queue, source, a, b, bias, packed, columns)
     else:
-        kernel = Kernel(source, "product", PORTABLE_THREADS, portable_shared_bytes(a.dtype))
+        kernel = portable_kernel(source, "product", a.dtype)
         blocks = ceil_div(rows, PORTABLE_TILE) * ceil_div(columns, PORTABLE_TILE)
         queue.launch(kernel, blocks, packed + _PORTABLE_TAIL.pack(a.pointer, b.pointer, address(bias), depth))
 

@@ -85,7 +85,7 @@ extern "C" __global__ void __launch_bounds__(kThreads) batched_product(const __g
     a.fetch(left, first, p.depth);
     b.fetch(right, first, p.depth);
     __syncthreads();
-    multiply_tiles<kStepDepth, true, true>(sums, left, band, right, 0);
+    multiply_tiles<kStepDepth, true, true>(sums, left, band, right, 0, [] {});
     __syncthreads();
   }
 #pragma unroll

@@ -64,9 +64,12 @@ def _launch_portable(queue: Queue, layer: _Layer) -> None:
     tiles, dtype = layer.tiles(linear.PORTABLE_TILE), layer.x.dtype
     splits = _splits(tiles, layer.x.shape[0], 2 * queue.card.processors)
     source = program("weight_gradient_portable", **element_macros(dtype, layer.aligned))
-    kernel = Kernel(source, "weight_gradient", linear.PORTABLE_THREADS, linear.portable_shared_bytes(dtype))
+    kernel = linear.portable_kernel(source, "weight_gradient", dtype)
     sums: list[tuple[Buffer, Buffer]] = []
-    parameters = layer.pack(queue, splits, 1, sums) + _OPERANDS.pack(layer.d_out.pointer, layer.x.pointer)
+    shares = ceil_div(layer.x.shape[1], linear.PORTABLE_TILE)
+    parameters = layer.pack(queue, splits, shares, sums) + _OPERANDS.pack(
+        layer.d_out.pointer, layer.x.pointer
+    )
     queue.launch(kernel, tiles * splits, parameters)
     add_partials(queue, *sums)
 

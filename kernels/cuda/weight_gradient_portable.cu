@@ -16,18 +16,22 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerProcessor) weig
 
   WarpSums sums;
   float column_sum = 0.f;
-  const bool sums_column = input == 0 && threadIdx.x < kTile;
-  multiply(sums, Matrix<false>{p.d_out, result.outputs, result.tokens}, output,
-           Matrix<false>{p.x, result.inputs, result.tokens}, input, steps.x, steps.y, [&](const auto& d_out) {
-    if (!sums_column) return;
+  // The tiles of one row of d_weight see the same d_out, and take turns at its column sums.
+  const int share = tile % across;
+  int wait = share;
+  multiply(sums, Panel<false>(p.d_out, result.outputs, result.tokens, output, steps.x, steps.y),
+           Panel<false>(p.x, result.inputs, result.tokens, input, steps.x, steps.y), [&](const auto& d_out) {
+    if (wait-- > 0) return;
+    wait = across - 1;
+    if (threadIdx.x >= kTile) return;
     float part = 0.f;
 #pragma unroll 8
     for (int token = 0; token < kStepDepth; ++token) part += widen(*d_out.at(token, threadIdx.x));
     column_sum += part;
   });
 
-  if (sums_column && output + threadIdx.x < result.outputs)
-    result.bias[i64(split) * result.bias_stride + output + threadIdx.x] = column_sum;
+  if (threadIdx.x < kTile && output + threadIdx.x < result.outputs)
+    result.bias[i64(split * across + share) * result.bias_stride + output + threadIdx.x] = column_sum;
 #pragma unroll
   for (int band = 0; band < 4; ++band)
     result.store(sums.bands[band], split, output + WarpSums::row() + 16 * band, input + WarpSums::column());

@@ -52,7 +52,7 @@ struct Engine {
 
   DEVICE void start_scores(Scores& scores, int owned, int streamed) const {
     float band[1][kTile / 2] = {};
-    multiply_tiles<kHeadColumns, true, true>(band, owned_tile(owned), threadIdx.x / 32 * 16, streamed_tile(stage, streamed), 0);
+    multiply_tiles<kHeadColumns, true, true>(band, owned_tile(owned), threadIdx.x / 32 * 16, streamed_tile(stage, streamed), 0, [] {});
 #pragma unroll
     for (int i = 0; i < kTile / 2; ++i) scores[i] = band[0][i];
   }

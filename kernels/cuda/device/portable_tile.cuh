@@ -22,19 +22,20 @@ struct SharedTile {
   // Starts copying from `source`, of which `rows` x `columns` exist. The rest becomes zero.
   template <int kThreads>
   DEVICE void fetch(const Element* source, i64 stride, int rows, int columns) {
-    constexpr int kAcross = kColumns / kChunk;
-    static_assert(kRows * kAcross % kThreads == 0, "every thread copies the same number of chunks");
+    constexpr int kAcross = kColumns / kChunk, kDown = kThreads / kAcross;
+    static_assert(kThreads % kAcross == 0 && kRows % kDown == 0, "every thread copies as many chunks, one below the other");
+    const int row = threadIdx.x / kAcross, column = threadIdx.x % kAcross * kChunk;
+    const Element* from = source + row * stride + column;
+    rows = column < columns ? rows - row : 0;
 #pragma unroll
-    for (int first = 0; first < kRows * kAcross; first += kThreads) {
-      const int row = (first + threadIdx.x) / kAcross, column = (first + threadIdx.x) % kAcross * kChunk;
-      const int remaining = row < rows ? columns - column : 0;
-      const Element* from = source + row * stride + column;
-      if (kAligned && remaining > 0) {
+    for (int down = 0; down < kRows; down += kDown, from += kDown * stride) {
+      if constexpr (kAligned) {
 #pragma unroll
         for (int i = 0; i < kChunk; i += 16 / sizeof(Element))
-          asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(at(row, column + i))), "l"(from + i) : "memory");
+          asm volatile("{.reg .pred absent; setp.le.s32 absent, %2, %3; cp.async.cg.shared.global [%0], [%1], 16, absent;}"
+                       ::"r"(shared_address(at(row + down, column + i))), "l"(from + i), "r"(rows), "r"(down) : "memory");
       } else {
-        store_whole_chunk(at(row, column), load_chunk(from, remaining));
+        store_whole_chunk(at(row + down, column), load_chunk(from, down < rows ? columns - column : 0));
       }
     }
   }
@@ -80,8 +81,9 @@ DEVICE void add_outer_product(float (&sums)[kCount], float upper, float lower, c
 }
 
 // One warp's sums (16 * kBands x 2 * kCount) += the lines of `a` from `a_line` times those of `b` from `b_line`.
-template <int kDepth, bool kADepthMajor, bool kBDepthMajor, int kBands, int kCount, class TileA, class TileB>
-DEVICE void multiply_tiles(float (&sums)[kBands][kCount], const TileA& a, int a_line, const TileB& b, int b_line) {
+// `meanwhile()` runs once, when the products have begun.
+template <int kDepth, bool kADepthMajor, bool kBDepthMajor, int kBands, int kCount, class TileA, class TileB, class Meanwhile>
+DEVICE void multiply_tiles(float (&sums)[kBands][kCount], const TileA& a, int a_line, const TileB& b, int b_line, Meanwhile meanwhile) {
   if constexpr (kHalfPrecision) {
 #pragma unroll
     for (int depth = 0; depth < kDepth; depth += 16) {
@@ -94,8 +96,10 @@ DEVICE void multiply_tiles(float (&sums)[kBands][kCount], const TileA& a, int a_
 #pragma unroll
         for (int band = 0; band < kBands; ++band) mma(sums[band] + i, left[band], right);
       }
+      if (depth == 0) meanwhile();
     }
   } else {
+    meanwhile();
     // Summing each tile apart keeps the rounding error of a long sum low.
     float part[kBands][kCount] = {};
 #pragma unroll 2
