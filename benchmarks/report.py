@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from benchmarks.case import FLOOR, OURS, is_peer
+from benchmarks.suites import SUITES
 
 Result = dict[str, Any]
 
@@ -75,6 +76,9 @@ def tables(run: dict[str, Any]) -> str:
             "",
             *(f"- {entry}" for entry in sorted(missing)),
         ]
+    measured = {result["suite"] for result in run["results"]}
+    if absent := [f"`{suite}`" for suite in SUITES if suite not in measured]:
+        lines += ["", f"Suites that this run did not measure: {', '.join(absent)}."]
     return "\n".join(lines)
 
 

@@ -1,0 +1,32 @@
+"""The published figures are those of results.json."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture
+def report(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT)
+    from benchmarks import report
+
+    return report
+
+
+@pytest.fixture
+def run():
+    return json.loads((ROOT / "benchmarks" / "results.json").read_text())
+
+
+def test_the_page_shows_the_stored_run(report, run):
+    assert report.tables(run) in (ROOT / "docs" / "performance.md").read_text("utf-8")
+
+
+def test_a_suite_without_results_is_named(report, run):
+    assert "`serving`" not in report.tables(run)
+    run["results"] = [result for result in run["results"] if result["suite"] != "serving"]
+    assert re.search("did not measure: .*`serving`", report.tables(run))
