@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from bert_parity.encoders import fused_layer
 from bert_parity.fixtures import InputError, preset_fixture
+from bert_parity.kernels import ops
 from bert_parity.parity.training import reports
 from bert_parity.parity.training.task import watched_elements
 
@@ -56,12 +56,12 @@ def test_a_port_whose_padded_rows_are_nan_passes(train):
 
 def test_weights_converted_once_and_never_again_are_caught(train, monkeypatch):
     """A single forward and backward pass cannot show this."""
-    convert, converted = fused_layer.as_float, {}
+    convert, converted = ops.convert_all, {}
 
-    def stale(ctx, name, weight, dtype):
-        return converted.setdefault(weight.pointer, convert(ctx, name, weight, dtype))
+    def stale(ctx, weights, dtype):
+        return converted.setdefault(weights[0].pointer, convert(ctx, weights, dtype))
 
-    monkeypatch.setattr(fused_layer, "as_float", stale)
+    monkeypatch.setattr(ops, "convert_all", stale)
     assert divergence_of(train("torch-fused", dtype="float16")) == (2, "loss")
 
 
