@@ -29,6 +29,7 @@ from bert_parity.parity.targets.recorder import Mishap
 from bert_parity.parity.targets.spec import BUILT_IN, Target
 from bert_parity.parity.trace import Tensors
 from bert_parity.parity.verdict import gaps
+from bert_parity.parity.verdict.floors import FlooredYardstick
 from bert_parity.parity.verdict.judge import Judge, Judgement
 from bert_parity.parity.verdict.yardsticks import ModelYardstick, OracleYardstick, Yardstick
 
@@ -61,6 +62,8 @@ def run_check(pool: Pool, plan: Plan, fixture: Fixture, settings: Settings) -> R
     pool.progress(f"running the targets on {fixture.source}; the oracle uses {oracle.xp.__name__}")
     if plan.reference:
         yardstick, feeds, reference = _run_reference(pool, plan.reference, fixture, settings)
+        if settings.dtype == "float32":
+            yardstick = FlooredYardstick(yardstick, OracleYardstick(oracle, settings.forward_only), reference)
         futures = {
             item.name: pool.submit(item, fixture, settings, feeds, variant=True) for item in plan.targets
         }

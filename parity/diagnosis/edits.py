@@ -143,6 +143,12 @@ class _Narrowed(Exact):
     def total(self, rows: Array) -> Array:
         return self._base.total(rows)
 
+    def rebuilt(self, probabilities: Array, scores: Array, terms: int) -> Array:
+        return self._base.rebuilt(probabilities, scores, terms)
+
+    def erf(self, value: Array) -> Array:
+        return self._base.erf(value)
+
     def product(self, site: str, left: Array, right: Array) -> Array:
         def through(part: str, value: Array) -> Array:
             return (

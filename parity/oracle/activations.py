@@ -4,8 +4,6 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-import numpy as np
-
 from bert_parity.parity.arrays import Array, module_of
 from bert_parity.parity.oracle.arithmetic import Exact
 
@@ -13,20 +11,16 @@ _TANH_GAIN, _TANH_CUBIC = math.sqrt(2 / math.pi), 0.044715
 
 
 class Activation(NamedTuple):
-    value: Callable[[Array], Array]
+    value: Callable[[Array, Exact], Array]
     slope: Callable[[Array, Exact], Array]
 
 
-def _normal_distribution(x: Array) -> Array:
-    if module_of(x) is np:
-        from scipy.special import erf
-    else:
-        from cupyx.scipy.special import erf  # type: ignore[no-redef]
-    return 0.5 * (1 + erf(x * math.sqrt(0.5)))
+def _normal_distribution(x: Array, arithmetic: Exact) -> Array:
+    return 0.5 * (1 + arithmetic.erf(x * math.sqrt(0.5)))
 
 
-def _gelu_erf_slope(x: Array, _: Exact) -> Array:
-    return _normal_distribution(x) + x * module_of(x).exp(-0.5 * x * x) / math.sqrt(2 * math.pi)
+def _gelu_erf_slope(x: Array, arithmetic: Exact) -> Array:
+    return _normal_distribution(x, arithmetic) + x * module_of(x).exp(-0.5 * x * x) / math.sqrt(2 * math.pi)
 
 
 def _tanh_gate(x: Array) -> Array:
@@ -48,9 +42,9 @@ def _swish_slope(x: Array, _: Exact) -> Array:
 
 
 ACTIVATIONS = {
-    "gelu_erf": Activation(lambda x: x * _normal_distribution(x), _gelu_erf_slope),
-    "gelu_tanh": Activation(lambda x: x * _tanh_gate(x), _gelu_tanh_slope),
-    "relu": Activation(lambda x: x * (x > 0), lambda x, arithmetic: arithmetic.step(x)),
-    "swish": Activation(lambda x: x * _sigmoid(x), _swish_slope),
-    "identity": Activation(lambda x: x, lambda x, _: module_of(x).ones_like(x)),
+    "gelu_erf": Activation(lambda x, arithmetic: x * _normal_distribution(x, arithmetic), _gelu_erf_slope),
+    "gelu_tanh": Activation(lambda x, _: x * _tanh_gate(x), _gelu_tanh_slope),
+    "relu": Activation(lambda x, _: x * (x > 0), lambda x, arithmetic: arithmetic.step(x)),
+    "swish": Activation(lambda x, _: x * _sigmoid(x), _swish_slope),
+    "identity": Activation(lambda x, _: x, lambda x, _: module_of(x).ones_like(x)),
 }

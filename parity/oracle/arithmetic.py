@@ -16,6 +16,9 @@ SEQUENTIAL_SUM = 0.3
 # about 4 roundoffs, and the sums are cut off rather than rounded, so their error grows with n itself.
 _ATTENTION_PRODUCTS = ("scores", "context", "dv", "dp", "dq", "dk")
 _SPLIT_PRODUCT, _TRUNCATED_SUM = 4.0, 0.1
+# Abramowitz and Stegun, formula 7.1.26: the least exact erf in real use. PyTorch's GELU has it on many CPUs.
+_ERF_SCALE = 0.3275911
+_ERF_TERMS = (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592)  # The highest power first.
 _NOISE_LENGTH = 65521  # A prime, so that the pattern lines up with no tensor's rows.
 
 
@@ -40,12 +43,24 @@ class Exact:
         """1 above zero and 0 below: the slope of ReLU."""
         return (value > 0).astype(value.dtype)
 
+    def rebuilt(self, probabilities: Array, scores: Array, terms: int) -> Array:
+        """The probabilities as a fused backward pass has them, from scores of so many terms."""
+        return probabilities
+
+    def erf(self, value: Array) -> Array:
+        if module_of(value) is np:
+            from scipy.special import erf
+        else:
+            from cupyx.scipy.special import erf  # type: ignore[no-redef]
+        return erf(value)
+
 
 class Honest(Exact):
     """float32 arithmetic whose every result is stored in the tested dtype, as in an eager framework.
 
     BLAS sums in blocks, which is kinder than the single running sum of a GPU thread. So in float32, where
-    it matters, each sum is also given the error of that order.
+    it matters, each sum is also given the error of that order. Likewise erf and the backward pass's softmax
+    take the least exact form in real use.
     """
 
     dtype = np.float32
@@ -72,6 +87,23 @@ class Honest(Exact):
         xp = module_of(value)
         doubtful = abs(value) < min(128 * unit_roundoff(self._tested), 2**-10) * abs(value).mean()
         return xp.where(doubtful, np.float32(0.5), super().step(value))
+
+    def rebuilt(self, probabilities: Array, scores: Array, terms: int) -> Array:
+        if self._tested != "float32":
+            return probabilities
+        # The scores round anew, as if summed in another order, but keep the forward pass's log-sum-exp.
+        # Where they are large, the rows then no longer quite sum to 1.
+        drift = self._accumulated(scores, SEQUENTIAL_SUM * math.sqrt(2 * terms)) - scores
+        return probabilities + probabilities * drift
+
+    def erf(self, value: Array) -> Array:
+        if self._tested != "float32":
+            return super().erf(value)
+        xp = module_of(value)
+        t, polynomial = 1 / (1 + _ERF_SCALE * abs(value)), xp.zeros_like(value)
+        for term in _ERF_TERMS:
+            polynomial = (polynomial + term) * t
+        return xp.sign(value) * (1 - polynomial * xp.exp(-value * value))
 
     def _accumulated(self, sums: Array, roundoffs: float) -> Array:
         if self._tested != "float32":

@@ -76,14 +76,14 @@ class Layer:
         q, k, v = (self._note(f"attention.{name}", self._dense(name, x, saved)) for name in PROJECTIONS)
         context = module_of(x).empty_like(v)
         for sequence, rows in self._sequences():
-            weights = self._drop_attention(sequence, self._probabilities(q, k, rows))
+            weights = self._drop_attention(sequence, self._probabilities(self._scores(q, k, rows), rows))
             context[rows] = self._join(self.arithmetic.product("context", weights, self._split(v[rows])))
         saved.update(q=q, k=k, v=v)
         return self._dense("attention_output", self._note("attention.context", context), saved)
 
     def feed_forward(self, x: Array, saved: Saved) -> Array:
         saved["preactivation"] = z = self._note("ffn.preactivation", self._dense("ffn_in", x, saved))
-        activated = self.arithmetic.rounded(ACTIVATIONS[self.activation].value(z))
+        activated = self.arithmetic.rounded(ACTIVATIONS[self.activation].value(z, self.arithmetic))
         return self._dense("ffn_out", self._note("ffn.activation", activated), saved)
 
     def norm(self, module: str, x: Array, saved: Saved) -> Array:
@@ -98,12 +98,14 @@ class Layer:
         product = self.arithmetic.product(module, x, self.weights[f"{module}.weight"].T)
         return self.arithmetic.rounded(product + self.weights[f"{module}.bias"])
 
-    def _probabilities(self, q: Array, k: Array, rows: slice) -> Array:
-        """softmax(Q Kᵀ / √d) for one sequence: [heads, queries, keys]."""
+    def _scores(self, q: Array, k: Array, rows: slice) -> Array:
+        """Q Kᵀ / √d for one sequence: [heads, queries, keys]."""
         products = self.arithmetic.product(
             "scores", self._split(q[rows]), self._split(k[rows]).swapaxes(1, 2)
         )
-        scores = self.arithmetic.rounded(products * self.scale)
+        return self.arithmetic.rounded(products * self.scale)
+
+    def _probabilities(self, scores: Array, rows: slice) -> Array:
         if self.key_bias is not None:
             scores = scores + self.key_bias[rows].astype(scores.dtype)
         powers = module_of(scores).exp(scores - scores.max(axis=-1, keepdims=True))
@@ -129,7 +131,8 @@ class Layer:
         q, k, v, context = saved["q"], saved["k"], saved["v"], saved["attention_output"]
         dq, dk, dv = (module_of(dy).empty_like(dcontext) for _ in PROJECTIONS)
         for sequence, rows in self._sequences():
-            p, dout = self._probabilities(q, k, rows), self._split(dcontext[rows])
+            scores, dout = self._scores(q, k, rows), self._split(dcontext[rows])
+            p = self.arithmetic.rebuilt(self._probabilities(scores, rows), scores, dout.shape[-1])
             dv[rows] = self._join(product("dv", self._drop_attention(sequence, p).swapaxes(1, 2), dout))
             dp = self._drop_attention(sequence, product("dp", dout, self._split(v[rows]).swapaxes(1, 2)))
             # Softmax's Jacobian needs the row sums of P * dP, which are those of O * dO.

@@ -1,11 +1,13 @@
 """Correct encoders over many seeds. PARITY_SEEDS=100 gives the figures in docs/tolerances.md."""
 
 import os
+from dataclasses import replace
 
 import pytest
 
+from bert_parity.fixtures import preset_fixture
 from bert_parity.fixtures.parameters import LAYER_PARAMETERS
-from bert_parity.parity import check, checking
+from bert_parity.parity import assert_parity, check, checking
 from bert_parity.parity.arrays import DTYPES
 
 SEEDS = range(int(os.environ.get("PARITY_SEEDS", "1")))
@@ -29,6 +31,10 @@ def torch_models():
         return torch.nn.TransformerEncoder(layer, config.num_hidden_layers, enable_nested_tensor=False)
 
     return [eager, sdpa, torch_nn]
+
+
+def failures_of(result):
+    return {(item.key.layer, item.key.name) for item in result.comparisons if not item.passed}
 
 
 def sweep(models, seeds, dtype, device):
@@ -83,5 +89,66 @@ def test_outlying_features_raise_no_alarm_and_hide_no_wrong_gradient(pretrained,
     fixture = pretrained("sentence-transformers/all-MiniLM-L6-v2", seed=1)
     right, spoiled = check(eager, wrong, fixture=fixture, dtype=dtype, device="cpu").targets
     assert right.status == "passed"
-    failed = {(item.key.layer, item.key.name) for item in spoiled.comparisons if not item.passed}
-    assert failed == {(1, name) for name in LAYER_PARAMETERS if name != "key.bias"}
+    assert failures_of(spoiled) == {(1, name) for name in LAYER_PARAMETERS if name != "key.bias"}
+
+
+def changed(fixture, part, change):
+    weights = {name: change(array) if part in name else array for name, array in fixture.weights.items()}
+    return replace(fixture, weights=weights)
+
+
+def test_the_least_exact_erf_in_use_passes(small):
+    """PyTorch has it only on some CPUs, so it is spelled out. Trained models have such biases."""
+    torch, eager = pytest.importorskip("torch"), torch_models()[0]
+
+    class Gelu(torch.nn.Module):
+        def forward(self, x):
+            t = 1 / (1 + 0.3275911 * 0.5**0.5 * x.abs())
+            powers = 0.254829592 + t * (
+                -0.284496736 + t * (1.421413741 + t * (-1.453152027 + t * 1.061405429))
+            )
+            return 0.5 * x * (1 + x.sign() * (1 - t * powers * (-0.5 * x * x).exp()))
+
+    def build(config):
+        model = eager(config)
+        for layer in model.layer:
+            layer.intermediate.intermediate_act_fn = Gelu()
+        return model
+
+    fixture = changed(small, "ffn_in.bias", lambda bias: bias / 10 - 0.05)
+    assert_parity(build, fixture=fixture, device="cpu", forward_only=True)
+
+
+def test_sharp_attention_raises_no_alarm_and_hides_no_wrong_gradient():
+    sdpa = torch_models()[1]
+
+    def wrong(config):
+        model = sdpa(config)
+        model.layer[1].attention.self.value.bias.register_hook(lambda gradient: gradient * 1.0001)
+        return model
+
+    fixture = changed(preset_fixture("tiny"), "query", lambda array: array * 20)
+    right, spoiled = check(sdpa, wrong, fixture=fixture, device="cpu").targets
+    assert right.status == "passed"
+    assert failures_of(spoiled) == {(1, "value.bias")}
+
+
+@pytest.mark.parametrize("activation", ["gelu", "gelu_new"], ids=["bert", "variant"])
+def test_a_very_exact_reference_raises_no_alarm_and_hides_no_wrong_gradient(activation):
+    eager, sdpa, _ = torch_models()
+
+    def of(build, factor=1.0):
+        def model(config):
+            config.hidden_act = activation
+            built = build(config)
+            built.layer[1].attention.self.value.bias.register_hook(lambda gradient: gradient * factor)
+            return built
+
+        return model
+
+    fixture = changed(preset_fixture("tiny"), "query", lambda array: array * 8)
+    report = check(of(sdpa), of(sdpa, 1.0001), reference=of(eager), fixture=fixture, device="cpu")
+    right, spoiled = report.targets
+    assert right.status == "passed"
+    assert failures_of(spoiled) == {(1, "value.bias")}
+    assert ("reference differs from the oracle" in str(report)) == (activation != "gelu")

@@ -1,0 +1,65 @@
+"""A floor under the allowances that a user's reference model gives in float32.
+
+There, correct implementations differ several times over in how exact they are: in the order of their sums,
+their erf and their softmax's gradient. A reference that happens to be among the best would fail the others.
+"""
+
+import contextlib
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from bert_parity.fixtures.errors import InputError
+from bert_parity.parity.tensors import Key
+from bert_parity.parity.trace import Tensors
+from bert_parity.parity.verdict.comparison import Allowance
+from bert_parity.parity.verdict.yardsticks import Expectations, Yardstick
+
+_Floors = dict[Key, tuple[Allowance, float]]  # With the size of the tensor that each was measured on.
+
+
+class FlooredYardstick:
+    """The values of `model`, each allowed at least what `oracle` allows the same tensor of BERT.
+
+    Where the model's tensor is smaller than BERT's, so is the floor. `trace` is the model's own.
+    """
+
+    def __init__(self, model: Yardstick, oracle: Yardstick, trace: Tensors) -> None:
+        self._model, self._oracle, self._trace = model, oracle, trace
+
+    def feeds(self) -> Iterator[tuple[Key, np.ndarray]]:
+        return self._model.feeds()
+
+    def stack(self, case: str) -> Iterator[Expectations]:
+        floors = _floors(self._oracle.stack(case))
+        return (_raised(expectations, floors) for expectations in self._model.stack(case))
+
+    def isolated(self, layer: int, traces: Mapping[str, Tensors]) -> Iterator[tuple[Expectations, list[str]]]:
+        floors = _floors(found for found, _ in self._oracle.isolated(layer, {"": self._trace}))
+        for expectations, names in self._model.isolated(layer, traces):
+            yield _raised(expectations, floors), names
+
+    def ends(self, trace: Tensors) -> Expectations:
+        return self._model.ends(trace)
+
+
+def _floors(layers: Iterable[Expectations]) -> _Floors:
+    floors: _Floors = {}
+    with contextlib.suppress(InputError):  # BERT may overflow where a variant does not.
+        for expectations in layers:
+            floors |= {key: (item.allowance, item.magnitude) for key, item in expectations.items()}
+    return floors
+
+
+def _raised(expectations: Expectations, floors: _Floors) -> Expectations:
+    raised = dict(expectations)
+    for key in expectations.keys() & floors.keys():
+        # The key bias's gradient is zero in theory, and its terms are as large as the query bias's.
+        twin = key._replace(name="query.bias") if key.name == "key.bias" else key
+        share = expectations.get(twin, expectations[key]).magnitude / (floors[twin][1] or math.inf)
+        own, floor = expectations[key].allowance, floors[key][0].scaled(min(share, 1.0))
+        allowance = Allowance(own.rtol, max(own.atol, floor.atol), max(own.rms or 0.0, floor.rms or 0.0))
+        raised[key] = replace(expectations[key], allowance=allowance)
+    return raised
