@@ -15,6 +15,8 @@ from bert_parity.parity.verdict.comparison import Allowance, Comparison, Expecte
 # `rtol` by the coarser of the two dtypes. `atol` is this times the first array's root mean square.
 # Whole numbers must be equal.
 TOLERANCES = {"float64": 1e-9, "float32": 5e-5, "float16": 2e-2, "bfloat16": 1.5e-1}
+# Masked scores are below the first, and larger than every other element by at least the second.
+_MASKED, _GAP = -900.0, 10.0
 
 
 @dataclass(frozen=True)
@@ -78,7 +80,15 @@ def _compare(
         rounded = (expected != actual) & (expected.astype(np.float64) == actual.astype(np.float64))
         actual = np.where(rounded, np.nextafter(actual, np.inf), actual)
     expected = upload(expected, np)
-    magnitude = root_mean_square(expected[np.isfinite(expected)])
+    magnitude = _magnitude(expected[np.isfinite(expected)])
     wanted = Expected(expected, Allowance(tolerance, tolerance * magnitude), magnitude).overridden(rtol, atol)
     with np.errstate(all="ignore"):
         return wanted.compare("dump", Key(0, FORWARD, key), actual)
+
+
+def _magnitude(values: np.ndarray) -> float:
+    """The root mean square, less what a mask has hidden: beside -10000 any difference would look small."""
+    masked = values < _MASKED
+    if masked.any() and _GAP * float(abs(values[~masked]).max(initial=0)) < -values[masked].max():
+        values = values[~masked]
+    return root_mean_square(values)

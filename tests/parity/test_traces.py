@@ -197,3 +197,17 @@ def test_an_entry_that_is_not_read_is_not_passed_in_silence(cli, name, content):
     run = cli("compare", save(name, content), name)
     assert run.status == 1 and "x: not read as an array" in run.out
     assert cli("compare", name, name, "--common-keys").status == 0
+
+
+@pytest.mark.parametrize("fill", [-1e4, -1e9, np.finfo(np.float32).min])
+def test_a_mask_in_dumped_scores_hides_no_difference(cli, fill):
+    scores = np.random.default_rng(0).normal(size=(6, 8)).astype(np.float32)
+    mask = np.where(np.arange(8) < 3, 0, fill).astype(np.float32)
+    first = save("a.npz", {"scores": scores + mask})
+    assert cli("compare", first, save("b.npz", {"scores": scores * 1.01 + mask})).status == 1
+    assert cli("compare", first, save("c.npz", {"scores": scores + 1e-6 + mask})).status == 0
+
+
+def test_large_values_that_are_no_mask_set_the_tolerance(cli):
+    gradient = np.random.default_rng(0).normal(scale=1e4, size=1000).astype(np.float32)
+    assert cli("compare", save("a.npz", {"x": gradient}), save("b.npz", {"x": gradient + 0.2})).status == 0
