@@ -143,6 +143,9 @@ class _Narrowed(Exact):
     def total(self, rows: Array) -> Array:
         return self._base.total(rows)
 
+    def step(self, value: Array) -> Array:
+        return self._base.step(value)
+
     def rebuilt(self, probabilities: Array, scores: Array, terms: int) -> Array:
         return self._base.rebuilt(probabilities, scores, terms)
 
