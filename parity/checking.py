@@ -145,7 +145,7 @@ def assess(
         for name in traces()
         if judgements[name].against_first
     ]
-    not_checked = gaps.of_fixture(oracle.fixture) + gaps.of_settings(settings)
+    not_checked = gaps.of_check(oracle.fixture, settings)
     return Report(_subject(oracle.fixture, reference), settings, results, pairs, not_checked)
 
 

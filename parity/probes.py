@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from bert_parity.fixtures.fixture import Fixture
-from bert_parity.fixtures.generate import generate_fixture
+from bert_parity.fixtures.generate import generate_outer_weights, random_tokens
 from bert_parity.fixtures.parameters import split_name
 
 # As small as each dtype allows: float16's squares must stay clear of zero.
@@ -53,7 +53,5 @@ def with_embeddings(fixture: Fixture) -> Fixture:
     """The fixture with token ids, embeddings and a pooler: its own, or else generated ones."""
     if fixture.tokens and fixture.outer_weights:
         return fixture
-    batch, length = fixture.mask.shape
-    config = fixture.config.replace(num_hidden_layers=1)
-    donor = generate_fixture(config, [length] * batch, embeddings=True, source=fixture.source)
-    return replace(fixture, tokens=donor.tokens, outer_weights=donor.outer_weights)
+    tokens = random_tokens(fixture.config, fixture.mask, 0)
+    return replace(fixture, tokens=tokens, outer_weights=generate_outer_weights(fixture.config, 0))

@@ -10,6 +10,8 @@ FORWARD, BACKWARD = "forward", "backward"
 CHAIN = "chain"  # The whole stack, from the fixture's input and upstream gradient.
 ISOLATED = "isolated"  # Each layer alone, on an input and a gradient that the oracle is given too.
 PROBE = "probe"  # The whole stack, forward, rescaled so that each norm's eps matters.
+UNTYPED = "untyped"  # A whole model's embeddings, when it is given no token types.
+SEGMENTED = "segmented"  # The same on two types, where the fixture has only one.
 WEIGHTS = "weights"  # Parameters that the model held in place of the fixture's.
 INITIAL = "initial"  # What the parameters that got no gradient held before loading.
 

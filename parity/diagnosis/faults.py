@@ -23,6 +23,7 @@ from bert_parity.parity.diagnosis.edits import (
 from bert_parity.parity.oracle.layer import Layer
 from bert_parity.parity.tensors import BACKWARD, BACKWARD_ORDER, FORWARD
 
+USUAL_EPS = (1e-5, 1e-12, 1e-6, 1e-8, 1e-3)
 _BLOCKS = (("attention",), ("ffn",), ("attention", "ffn"))
 _ACTIVATION_NAMES = {
     "gelu_erf": "erf GELU",
@@ -49,15 +50,19 @@ class Known:
         return first.example if isinstance(first, Family) else first
 
 
+def eps_detail(eps: float, expected: float) -> str:
+    return f"LayerNorm's eps is {number(eps)}, expected {number(expected)}"
+
+
 def _eps(scene: Scene) -> Iterator[Family]:
     expected = scene.config.layer_norm_eps
-    usual = tuple(value for value in (1e-5, 1e-12, 1e-6, 1e-8, 1e-3) if value != expected)
+    usual = tuple(value for value in USUAL_EPS if value != expected)
     for blocks in _BLOCKS:
 
         def at(eps: float, blocks: Sequence[str] = blocks) -> Fault:
             wrong = {f"{block}_norm": eps for block in blocks}
             return Fault(
-                f"LayerNorm's eps is {number(eps)}, expected {number(expected)}",
+                eps_detail(eps, expected),
                 f"{blocks[0]}.norm",
                 lambda layer: replace(layer, eps={**layer.eps, **wrong}),
             )

@@ -9,16 +9,27 @@ import numpy as np
 from bert_parity.parity.arrays import upload
 from bert_parity.parity.diagnosis.conversion import explain_weights
 from bert_parity.parity.diagnosis.edits import Scene
+from bert_parity.parity.diagnosis.ends import explain_end
 from bert_parity.parity.diagnosis.faults import KNOWN
 from bert_parity.parity.diagnosis.inquiry import UNEXPLAINED, Inquiry, Shared, non_finite
 from bert_parity.parity.diagnosis.replay import Evidence, failing_in, few_sequences
 from bert_parity.parity.diagnosis.stages import first_wrong_layer
 from bert_parity.parity.oracle.model import Oracle
-from bert_parity.parity.probes import probe_fixture
+from bert_parity.parity.probes import probe_fixture, with_embeddings
 from bert_parity.parity.results import Finding
 from bert_parity.parity.settings import Settings
 from bert_parity.parity.sizes import forward_operations
-from bert_parity.parity.tensors import BACKWARD, CHAIN, FORWARD, INITIAL, ISOLATED, PROBE, WEIGHTS, Key
+from bert_parity.parity.tensors import (
+    BACKWARD,
+    CHAIN,
+    EMBEDDINGS,
+    FORWARD,
+    INITIAL,
+    ISOLATED,
+    PROBE,
+    WEIGHTS,
+    Key,
+)
 from bert_parity.parity.trace import STILL, Header, Tensors
 from bert_parity.parity.verdict.judge import Judge, Judgement
 from bert_parity.parity.verdict.yardsticks import OracleYardstick, isolated_case
@@ -70,6 +81,10 @@ class _Diagnosis:
         for layers in self._segments():
             if not any(key.layer in layers for key in misloaded):
                 findings += self._in_segment(layers)
+        for layer in {EMBEDDINGS, self._oracle.depth} - {key.layer for key in misloaded}:
+            if failures := [item for item in self._failures if item.key.layer == layer]:
+                whole = replace(self._oracle, fixture=with_embeddings(self._oracle.fixture))
+                findings += explain_end(whole, self._trace, failures)
         first = self._failures[0].key
         if not any(self._accounts_for(finding.key, first) for finding in findings):
             findings.append(self._between_layers(first))

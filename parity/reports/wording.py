@@ -6,13 +6,15 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from bert_parity.parity.results import ERROR, FAILED, PASSED, SKIPPED, Finding, Pair, Report, Subject
-from bert_parity.parity.tensors import CHAIN, ISOLATED, PROBE, QKV, WEIGHTS
+from bert_parity.parity.tensors import CHAIN, ISOLATED, PROBE, QKV, SEGMENTED, UNTYPED, WEIGHTS
 from bert_parity.parity.verdict.comparison import Comparison
 
 _RUNS = {
     CHAIN: "in the whole stack",
     ISOLATED: "with the layer run alone",
     PROBE: "on the low-variance probe",
+    UNTYPED: "in a call without token types",
+    SEGMENTED: "in a call with two token types",
     WEIGHTS: "in the loaded weights",
 }
 _BY_HEAD = (*QKV, "attention.context")

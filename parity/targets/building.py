@@ -51,9 +51,11 @@ def built(target: Target, config: BertConfig, job: Job) -> Iterator[tuple[Model,
             backend = stack.enter_context(serving(framework, target.fused, job))
             yield _built_in(target, framework, config, job), backend
             return
-        framework, module = _users(target, prepared, config)
+        framework, returned = _users(target, prepared, config)
+        module = _body(returned)
         backend = stack.enter_context(serving(framework, DynamicModel(framework, module, False).fused, job))
         model = _ready(framework, module, job, built_in=False)
+        model.not_checked += [] if module is returned else ["its task head"]
         if job.settings.dropout and not model.takes_dropout_key:
             raise CannotRun(f"{_NO_MASKS}: its forward has no dropout_key argument. Leave out --dropout")
         yield model, backend
@@ -78,7 +80,7 @@ def _users(
     module = function(hugging_face_config(config))
     for name in imported_frameworks():  # The function may have imported one.
         if isinstance(module, prepared(name).module_type):
-            return prepared(name), _body(module)
+            return prepared(name), module
     raise InputError(f"It returned {type(module).__name__}. Return a torch.nn.Module or a paddle.nn.Layer.")
 
 

@@ -1,7 +1,8 @@
 """How a model is called, and where its result is in what it returns."""
 
-import inspect
+import re
 from collections.abc import Mapping
+from inspect import Parameter, signature
 from typing import Any
 
 import ml_dtypes
@@ -11,6 +12,13 @@ from bert_parity.fixtures.errors import InputError
 from bert_parity.parity.arrays import cast, numpy_dtype
 from bert_parity.parity.settings import MASK_CONVENTIONS
 from bert_parity.parity.targets.framework import Framework, Module, Tensor
+
+# What else a whole model may call Hugging Face's arguments.
+_TOKEN_ARGUMENTS = {
+    "token_type_ids": r"(tok(en)?_?)?(type|seg|segment|sent|sentence)s?(_(type_)?(ids?|labels?))?",
+    "position_ids": r"(pos|position)s?(_ids?)?",
+    "attention_mask": r"(?!masked|head|.*lm).*mask.*",
+}
 
 
 def mask_array(mask: np.ndarray, convention: str, dtype: str) -> np.ndarray:
@@ -24,10 +32,14 @@ def mask_array(mask: np.ndarray, convention: str, dtype: str) -> np.ndarray:
 
 
 def argument_names(model: Module) -> list[str]:
+    return list(_parameters(model))
+
+
+def _parameters(model: Module) -> Mapping[str, Parameter]:
     try:
-        return list(inspect.signature(model.forward).parameters)
+        return signature(model.forward).parameters
     except (TypeError, ValueError, RuntimeError):  # Compiled code may have no signature.
-        return []
+        return {}
 
 
 def takes_hidden_states(model: Module) -> bool:
@@ -47,15 +59,37 @@ def how_it_was_called(with_ids: bool, convention: str) -> str:
     return f"The model was given {first}.\nIts mask was {mask}."
 
 
-def call_with_ids(model: Module, inputs: Mapping[str, Tensor]) -> Any:
-    """`inputs` has Hugging Face's names. The ids and the mask may go by position."""
-    names = argument_names(model)
-    named = {name: value for name, value in inputs.items() if name in names and name != "input_ids"}
-    if "attention_mask" in named:
-        return model(inputs["input_ids"], **named)
-    if mask_name := next((name for name in names[1:] if "mask" in name), None):
-        return model(inputs["input_ids"], **named, **{mask_name: inputs["attention_mask"]})
-    return model(inputs["input_ids"], inputs["attention_mask"], **named)
+class TokenArguments:
+    """Which arguments of a whole model take Hugging Face's inputs. The first takes the ids."""
+
+    def __init__(self, model: Module) -> None:
+        self._model, self._parameters = model, _parameters(model)
+        later = list(self._parameters)[1:]
+        self._names: dict[str, str] = {}
+        for role, pattern in _TOKEN_ARGUMENTS.items():
+            if found := [name for name in later if re.fullmatch(pattern, name)]:
+                self._names[role] = role if role in found else found[0]
+        kinds = [item.kind for item in self._parameters.values()]
+        spare = [name for name in later[:1] if name not in self._names.values()]
+        self._mask_by_position = not self.takes("attention_mask") and (
+            not kinds
+            or Parameter.VAR_POSITIONAL in kinds
+            or (bool(spare) and kinds[1] <= Parameter.POSITIONAL_OR_KEYWORD)
+        )
+        # With no place at all for a mask, the model must find the padding by its id.
+        if not self._mask_by_position and Parameter.VAR_KEYWORD in kinds:
+            self._names.setdefault("attention_mask", "attention_mask")
+
+    def takes(self, role: str) -> bool:
+        return role in self._names
+
+    def needs(self, role: str) -> bool:
+        return self.takes(role) and self._parameters[self._names[role]].default is Parameter.empty
+
+    def call(self, inputs: Mapping[str, Tensor]) -> Any:
+        named = {name: inputs[role] for role, name in self._names.items() if role in inputs}
+        mask = [inputs["attention_mask"]] if self._mask_by_position else []
+        return self._model(inputs["input_ids"], *mask, **named)
 
 
 def hidden_output(framework: Framework, result: Any, shape: tuple[int, ...], tokens: int) -> Tensor:
@@ -64,8 +98,8 @@ def hidden_output(framework: Framework, result: Any, shape: tuple[int, ...], tok
     if named is not None:
         candidates = [named]
     elif isinstance(result, list | tuple):
-        # Tuples also come as (output, attention maps), and as (all layers' outputs, pooled).
-        candidates = [item[-1] if isinstance(item, list) and item else item for item in reversed(result)]
+        # Tuples also come as (output, attention maps or all layers' outputs), and as (all layers', pooled).
+        candidates = [*reversed(result), *(item[-1] for item in result if isinstance(item, list) and item)]
     else:
         candidates = [result]
     tensors = [item for item in candidates if framework.is_tensor(item)]
@@ -79,11 +113,17 @@ def hidden_output(framework: Framework, result: Any, shape: tuple[int, ...], tok
     )
 
 
-def pooled_output(framework: Framework, result: Any, shape: tuple[int, int]) -> Tensor | None:
-    named = _field(result, "pooler_output")
-    candidates = list(result) if named is None and isinstance(result, list | tuple) else [named]
+def pooled_output(framework: Framework, result: Any, shape: tuple[int, ...]) -> Tensor | None:
+    """The first [B, H] or [B, 1, H] item of a tuple, or such a field with "pool" in its name.
+
+    `shape` is that of the hidden states.
+    """
+    names = result if isinstance(result, Mapping) else dir(result)
+    candidates = [_field(result, name) for name in names if "pool" in str(name)]
+    candidates += result if isinstance(result, list | tuple) else []
+    shapes = {(shape[0], shape[2]), (shape[0], 1, shape[2])} - {shape}
     return next(
-        (item for item in candidates if framework.is_tensor(item) and tuple(item.shape) == shape), None
+        (item for item in candidates if framework.is_tensor(item) and tuple(item.shape) in shapes), None
     )
 
 

@@ -1,22 +1,18 @@
 """The two kinds of model that can be recorded: a framework's module, and a static Program."""
 
-import contextlib
-from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
 import numpy as np
 
 from bert_parity.encoders.recording import recording
-from bert_parity.fixtures.errors import InputError
-from bert_parity.fixtures.fixture import Fixture
 from bert_parity.fixtures.parameter_map import ParameterMap
-from bert_parity.parity.probes import with_embeddings
 from bert_parity.parity.targets import calling
 from bert_parity.parity.targets.framework import Framework, Module, Tensor
-from bert_parity.parity.targets.observer import Observer, intercepted
+from bert_parity.parity.targets.observer import Observer
 from bert_parity.parity.targets.recording import Run
 from bert_parity.parity.targets.rows import Arrangements
-from bert_parity.parity.tensors import BACKWARD, EMBEDDINGS, FORWARD, Key
+from bert_parity.parity.targets.whole import WholeModel
+from bert_parity.parity.tensors import BACKWARD, CHAIN, FORWARD, Key
 
 _OUR_ENCODERS = "bert_parity.encoders."
 
@@ -25,7 +21,7 @@ class Model(Protocol):
     """
     Attributes:
         identities: Equal for two names of one parameter.
-        uncertain, embedded: For the trace's header, once it has run.
+        uncertain, embedded, not_checked: For the trace's header, once it has run.
     """
 
     framework: Framework
@@ -34,6 +30,7 @@ class Model(Protocol):
     identities: dict[str, object]
     uncertain: set[str]
     embedded: dict[str, bool]
+    not_checked: list[str]
 
     def starts_at_hidden_states(self) -> bool: ...
     def set_parameter(self, name: str, array: np.ndarray) -> None: ...
@@ -62,6 +59,7 @@ class StaticModel:
         self.identities: dict[str, object] = {name: name for name in self.shapes}
         self.uncertain: set[str] = set()
         self.embedded: dict[str, bool] = {}
+        self.not_checked: list[str] = []
         self._gradients: dict[str, np.ndarray] = {}
 
     def starts_at_hidden_states(self) -> bool:
@@ -114,6 +112,7 @@ class DynamicModel:
         self.fused = any(_is_ours(item) for item in self._modules.values())
         self.uncertain: set[str] = set()
         self.embedded: dict[str, bool] = {}
+        self.not_checked: list[str] = []
 
     @property
     def takes_dropout_key(self) -> bool:
@@ -208,7 +207,11 @@ class DynamicModel:
         mask = framework.tensor(calling.mask_array(fixture.mask, convention, run.job.compute_dtype))
         try:
             if whole:
-                result = self._forward_from_ids(run, names, hidden, mask)
+                model = WholeModel(framework, self._modules, names, run)
+                result = model(hidden, mask)
+                if run.case == CHAIN:
+                    self.embedded = model.embedded
+                    self.not_checked += model.not_checked
             else:
                 result = call(hidden, mask, **self._options(run))  # type: ignore[call-arg]
         except Exception as error:
@@ -225,64 +228,6 @@ class DynamicModel:
         if _is_ours(self.module) and "output_all_encoded_layers" in calling.argument_names(self.module):
             options["output_all_encoded_layers"] = False
         return options
-
-    def _forward_from_ids(self, run: Run, names: ParameterMap, hidden: Tensor, mask: Tensor) -> Any:
-        """The embeddings' output is recorded and then replaced: every target's encoder starts alike."""
-        framework, fixture = self.framework, run.fixture
-        inputs = {name: framework.tensor(ids) for name, ids in _token_inputs(fixture).items()}
-        with self._embeddings_replaced(run, names, hidden):
-            result = calling.call_with_ids(self.module, inputs | {"attention_mask": mask})
-        pooled = calling.pooled_output(framework, result, (len(fixture.mask), fixture.config.hidden_size))
-        has_pooler = pooled is not None and names.module_path(None, "pooler") is not None
-        if has_pooler and fixture.mask[:, 0].any() and run.feeds is None:
-            run.put(
-                Key(run.depth, FORWARD, "pooler.output"), framework.array(pooled)[fixture.mask[:, 0] == 1]
-            )
-        self.embedded = {
-            "token_type": names.module_path(None, "embeddings.token_type") is not None,
-            "token_type_ids": "token_type_ids" in calling.argument_names(self.module),
-            "pooler": has_pooler,
-        }
-        return result
-
-    @contextlib.contextmanager
-    def _embeddings_replaced(self, run: Run, names: ParameterMap, hidden: Tensor) -> Iterator[None]:
-        seen = []
-
-        def around(call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-            embedded = call(*args, **kwargs)
-            if not self.framework.is_tensor(embedded) or tuple(embedded.shape) != tuple(hidden.shape):
-                return embedded
-            seen.append(True)
-            rows = self.framework.array(embedded)[run.fixture.mask == 1]
-            run.put(Key(EMBEDDINGS, FORWARD, "embeddings.output"), rows)
-            return hidden
-
-        word = names.module_path(None, "embeddings.word") or ""
-        paths = dict.fromkeys((word.rpartition(".")[0], names.module_path(None, "embeddings.norm")))
-        # The module that holds the tables, or its norm where it is only a container.
-        path = next((path for path in paths if path and _has_forward(self._modules[path])), None)
-        with intercepted(self.framework, self._modules[path], around) if path else contextlib.nullcontext():
-            yield
-        if not seen:
-            raise InputError(
-                "No module of the model returned its embeddings as [B, S, H]. "
-                "Give the embeddings a module of their own, or check the encoder alone."
-            )
-
-
-def _token_inputs(fixture: Fixture) -> dict[str, np.ndarray]:
-    """A model works out positions for real text itself. Generated ids have no such convention."""
-    whole = with_embeddings(fixture)
-    assert whole.tokens is not None
-    inputs = dict(vars(whole.tokens))
-    if whole is fixture:
-        del inputs["position_ids"]
-    return inputs
-
-
-def _has_forward(module: Module) -> bool:
-    return type(module).__name__ not in ("Module", "ModuleDict", "Layer", "LayerDict")
 
 
 def _is_ours(module: Module) -> bool:

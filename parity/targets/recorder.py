@@ -113,6 +113,7 @@ def _record_runs(
     for names, note in (
         (parameters.frozen if chain.backward else [], "the gradients of frozen parameters: {}"),
         (parameters.without_weights, "parameters that the fixture has no values for: {}"),
+        ([] if target.built_in else parameters.names.ignored, "parameters that were left out: {}"),
     ):
         if names:
             header.not_checked.append(note.format(some_of(names, 2)))
@@ -155,6 +156,7 @@ def describe(model: Model, header: Header) -> None:
     version, header.device, header.tf32 = model.framework.describe()
     header.framework, header.fused = model.framework.name, model.fused
     header.uncertain, header.embedded = sorted(model.uncertain), model.embedded
+    header.not_checked += model.not_checked
     header.versions = {"python": platform.python_version(), model.framework.name: version}
     for name in ("numpy", "cupy", "transformers"):
         if module := sys.modules.get(name):

@@ -41,8 +41,8 @@ class FlooredYardstick:
         for expectations, names in self._model.isolated(layer, traces):
             yield _raised(expectations, floors), names
 
-    def ends(self, trace: Tensors) -> Expectations:
-        return self._model.ends(trace)
+    def ends(self, trace: Tensors, case: str) -> Expectations:
+        return self._model.ends(trace, case)
 
 
 def _floors(layers: Iterable[Expectations]) -> _Floors:

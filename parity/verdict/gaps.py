@@ -23,17 +23,12 @@ _INNER = [
 _LOOSE = 0.5
 
 
-def of_fixture(fixture: Fixture) -> list[str]:
-    notes = []
-    if fixture.mask[fixture.lengths > 0].all():
+def of_check(fixture: Fixture, settings: Settings) -> list[str]:
+    notes, longest = [], fixture.lengths.max()
+    if unpadded := fixture.mask[fixture.lengths > 0].all():
         notes.append("the mask, since no sequence has padding; give sequences of different lengths")
-    if fixture.lengths.max() < 2:
+    if longest < 2:
         notes.append("attention's scores, since no sequence has two tokens")
-    return notes
-
-
-def of_settings(settings: Settings) -> list[str]:
-    notes = []
     if blind := BLIND[settings.dtype]:
         notes.append(
             f"faults that hide in {settings.dtype}'s rounding: {', '.join(blind)}; use --dtype float32"
@@ -42,7 +37,10 @@ def of_settings(settings: Settings) -> list[str]:
         notes.append("faults within the given tolerance; `bert-parity blind-spots` lists them")
     skipped = ["padded rows"]
     skipped += [] if settings.dropout else ["dropout"]
-    skipped += ["gradients"] if settings.forward_only else ["paths taken only without gradients"]
+    skipped += ["gradients"] if settings.forward_only else ["no-gradient paths"]
+    skipped += [f"lengths over {longest}"]
+    if not unpadded and (fixture.mask[:, 1:] <= fixture.mask[:, :-1]).all():
+        skipped += ["left padding", "holes in a mask"]
     return [*notes, ", ".join(skipped)]
 
 
@@ -56,6 +54,9 @@ def of_target(header: Header, judgement: Judgement, depth: int) -> list[str]:
     if depth > 1 and (bound := [str(layer) for layer in range(depth) if layer not in alone]):
         notes.append(f"layer {some_of(bound)} apart from the others")
     if header.embedded:
+        shown = ["embeddings.output", "pooler.output"][: 1 + header.embedded.get("pooler", False)]
+        if unmatched := [name for name in shown if name not in seen]:
+            notes.append(f"{' and '.join(unmatched)}, which the reference does not show")
         notes.append("the gradients of the embeddings and the pooler")
     tight = {
         item.key for item in judgement.comparisons if (item.allowance.rms or 0) <= _LOOSE * item.magnitude

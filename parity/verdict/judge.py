@@ -9,7 +9,17 @@ from bert_parity.fixtures.fixture import Fixture
 from bert_parity.parity.arrays import Array, module_of, round_to, upload
 from bert_parity.parity.probes import with_embeddings
 from bert_parity.parity.settings import Settings
-from bert_parity.parity.tensors import BACKWARD, CHAIN, FORWARD, ISOLATED, PROBE, WEIGHTS, Key
+from bert_parity.parity.tensors import (
+    BACKWARD,
+    CHAIN,
+    FORWARD,
+    ISOLATED,
+    PROBE,
+    SEGMENTED,
+    UNTYPED,
+    WEIGHTS,
+    Key,
+)
 from bert_parity.parity.trace import Tensors
 from bert_parity.parity.verdict.allowance import BETWEEN_TARGETS, expect_weight, for_target
 from bert_parity.parity.verdict.comparison import Comparison, Expected, error_map
@@ -71,8 +81,9 @@ class Judge:
         for expectations in self._yardstick.stack(PROBE):
             self._compare(expectations, traces, PROBE)
         for name, trace in traces.items():
-            if trace.header.embedded:
-                self._compare(self._yardstick.ends(trace), {name: trace}, CHAIN)
+            for case in (CHAIN, UNTYPED, SEGMENTED):
+                if trace.header.embedded and trace.keys(case):
+                    self._compare(self._yardstick.ends(trace, case), {name: trace}, case)
             for key in trace.keys(WEIGHTS):
                 self._compare({key: self._expected_weight(key)}, {name: trace}, WEIGHTS)
             _drop_foreign(self._judgements.setdefault(name, Judgement()), trace.header.uncertain)

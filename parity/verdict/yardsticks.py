@@ -10,6 +10,7 @@ import numpy as np
 
 from bert_parity.fixtures.errors import InputError
 from bert_parity.parity.arrays import Array, cast, download, release_memory, upload
+from bert_parity.parity.ends import looked_up
 from bert_parity.parity.oracle.arithmetic import Exact, Honest
 from bert_parity.parity.oracle.layer import Layer
 from bert_parity.parity.oracle.model import Oracle
@@ -40,7 +41,7 @@ class Yardstick(Protocol):
     def isolated(self, layer: int, traces: Mapping[str, Tensors]) -> Iterator[tuple[Expectations, list[str]]]:
         """One layer alone, with the names of the traces to which that applies."""
 
-    def ends(self, trace: Tensors) -> Expectations:
+    def ends(self, trace: Tensors, case: str) -> Expectations:
         """The embeddings and the pooler of a whole model. Ask once the CHAIN is done."""
 
 
@@ -92,19 +93,15 @@ class OracleYardstick:
             if _overflowing(expectations) is None:
                 yield expectations, names
 
-    def ends(self, trace: Tensors) -> Expectations:
+    def ends(self, trace: Tensors, case: str) -> Expectations:
         assert self._output is not None
         used = trace.header.embedded
         oracle = replace(self._oracle, fixture=with_embeddings(self._oracle.fixture))
-        tokens, weights = oracle.fixture.tokens, oracle.fixture.outer_weights
-        assert tokens is not None
-        ids = {"word": tokens.input_ids, "position": tokens.position_ids}
-        if used.get("token_type"):
-            ids["token_type"] = tokens.token_type_ids * used.get("token_type_ids", False)
+        ids, weights = looked_up(oracle.fixture, used, case), oracle.fixture.outer_weights
         exact, honest = Exact(), Honest(oracle.dtype)
         embedded = oracle.embed(ids, weights, exact), oracle.embed(ids, weights, honest)
         expectations = {Key(EMBEDDINGS, FORWARD, "embeddings.output"): expect(*embedded, oracle.dtype)}
-        if used.get("pooler") and oracle.fixture.mask[:, 0].any():
+        if case == CHAIN and used.get("pooler") and oracle.fixture.mask[:, 0].any():
             pooled = oracle.pool(self._output.exact, weights, exact)
             expectations[Key(oracle.depth, FORWARD, "pooler.output")] = expect(
                 pooled, oracle.pool(self._output.honest, weights, honest), oracle.dtype
@@ -211,8 +208,8 @@ class ModelYardstick:
         fed = [name for name, trace in traces.items() if isolated_case(trace) == ISOLATED]
         yield self._expectations(CHAIN, ISOLATED, layer), fed
 
-    def ends(self, trace: Tensors) -> Expectations:
-        return {}  # They are part of the chain.
+    def ends(self, trace: Tensors, case: str) -> Expectations:
+        return {} if case == CHAIN else self._expectations(case, case, EMBEDDINGS)  # `stack` has the chain's.
 
     def _expectations(self, exact_case: str, honest_case: str, layer: int) -> Expectations:
         keys = self._exact.keys(exact_case) & self._honest.keys(honest_case)

@@ -60,7 +60,7 @@ UNLISTED = (
 )
 
 
-def _operations(name):
+def operations(name):
     lib = importlib.import_module(name)
     functional = lib.nn.functional
     if name == "torch":
@@ -90,7 +90,7 @@ def _operations(name):
 
 def port(framework="torch", faults=None, style="modules"):
     """A target. `faults` maps a layer's index to a fault's name, or to several."""
-    ops = _operations(framework)
+    ops = operations(framework)
     lib, nn, functional = ops.lib, ops.lib.nn, ops.lib.nn.functional
     calls_modules = style not in ("functional", "functions-only", "opaque")
 

@@ -236,3 +236,11 @@ def test_a_pass_names_what_its_batch_cannot_show(lengths, fault, note, small):
     report = check(port(faults={1: fault}), fixture=generate_fixture(small.config, lengths), device="cpu")
     assert report.passed and f"{note}, since no sequence has" in str(report)
     assert "no sequence" not in str(check(port(), fixture=small, device="cpu"))
+
+
+def test_a_pass_names_the_batches_that_it_does_not_speak_for(small):
+    def notes(fixture):
+        return " ".join(check(port(), fixture=fixture, device="cpu", forward_only=True).not_checked)
+
+    assert "lengths over 20, left padding" in notes(small)
+    assert "left padding" not in notes(replace(small, mask=small.mask[:, ::-1]))

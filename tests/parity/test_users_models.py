@@ -8,7 +8,6 @@ from ports import port
 
 from bert_parity.fixtures import InputError, export_weights, generate_fixture
 from bert_parity.parity import assert_parity, check
-from bert_parity.parity.tensors import FORWARD
 
 torch = pytest.importorskip("torch")
 nn = torch.nn
@@ -151,6 +150,15 @@ def test_the_output_is_found_in_what_is_returned(run, wrap):
             return wrap(super().forward(x, mask))
 
     assert run(Encoder).passed
+
+
+def test_a_list_of_right_layers_does_not_excuse_a_wrong_output(run):
+    class Encoder(port()):
+        def forward(self, x, mask):
+            y = super().forward(x, mask)
+            return y * 1.01, [y]
+
+    assert found(run(Encoder)) == (None, (2, "encoder.output"))
 
 
 @pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
@@ -327,19 +335,6 @@ def test_a_model_is_left_with_the_weights_that_it_came_with(run, small):
     assert type(model.layer[0].output.dense) is nn.Linear
 
 
-@pytest.mark.parametrize("part", ["embeddings", "pooler"])
-def test_a_whole_model_is_checked_from_ids_to_the_pooler(run, whole, transformers, part):
-    def build(config):
-        model = transformers.BertModel(config)
-        if part == "pooler":
-            model.pooler.activation = nn.Identity()
-        else:
-            model.embeddings.LayerNorm.eps = 1e-5
-        return model
-
-    assert run(build, fixture=whole).targets[0].first_divergence[1:] == (FORWARD, f"{part}.output")
-
-
 @pytest.mark.hub
 def test_a_pretrained_model_with_its_own_weights(run, pretrained, transformers):
     name = "sentence-transformers/all-MiniLM-L6-v2"
@@ -438,7 +433,9 @@ def test_a_subclass_of_a_model_with_a_task_head_is_checked_without_it(run, trans
     class Classifier(transformers.BertForSequenceClassification):
         pass
 
-    assert run(Classifier).passed
+    report = run(Classifier)
+    assert report.passed
+    assert "its task head" in report.targets[0].not_checked
 
 
 def test_a_model_that_rejects_its_arguments_is_told_what_they_were(run):

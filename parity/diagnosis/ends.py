@@ -1,0 +1,142 @@
+"""Explaining a whole model's wrong embeddings or pooler, each by itself."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from bert_parity.parity.arrays import upload
+from bert_parity.parity.diagnosis.faults import KNOWN, USUAL_EPS, eps_detail
+from bert_parity.parity.diagnosis.fitting import fit, roundings
+from bert_parity.parity.diagnosis.inquiry import UNEXPLAINED, non_finite
+from bert_parity.parity.ends import looked_up
+from bert_parity.parity.oracle.arithmetic import Exact, Honest
+from bert_parity.parity.oracle.model import Oracle
+from bert_parity.parity.results import Finding
+from bert_parity.parity.tensors import CHAIN, FORWARD, UNTYPED, Key
+from bert_parity.parity.trace import Tensors
+from bert_parity.parity.verdict.allowance import expect
+from bert_parity.parity.verdict.comparison import Comparison, Expected, root_mean_square
+
+Replay = Callable[..., np.ndarray]  # Of an arithmetic, and of keywords that change the computation.
+
+# A replay must leave at most this share of the error, or it may only have nudged it under the allowance.
+_LEFT = 0.25
+
+
+class _Suspect(NamedTuple):
+    """`cause` is None for a mistake that can be described, but is none of the known faults."""
+
+    cause: str | None
+    detail: str
+    replay: Replay
+    remedy: str = ""
+
+
+def explain_end(oracle: Oracle, trace: Tensors, failures: Sequence[Comparison]) -> list[Finding]:
+    """`failures` are those of one of the two tensors, and the oracle's fixture has embeddings."""
+    failure = min(failures, key=lambda item: item.case != CHAIN)
+    if failure.difference is None:
+        return []
+    key, seen = failure.key, upload(trace.read(failure.case, failure.key), np)
+    if key.name == "pooler.output":
+        given = upload(trace.read(CHAIN, Key(oracle.depth - 1, FORWARD, "encoder.output")), np)
+        right: Replay = partial(_pool, oracle, given)
+        alone = Expected(right(Exact()), failure.allowance, failure.magnitude)
+        if not np.isfinite(given).all() or alone.compare(CHAIN, key, seen).passed:
+            return []  # It only passed on the encoder's error.
+        suspects = _pooler_suspects(oracle, right)
+    else:
+        ids = looked_up(oracle.fixture, trace.header.embedded, failure.case)
+        right = partial(_embed, oracle, ids=ids)
+        suspects = _embedding_suspects(oracle, right, ids, seen, failure.case)
+    if failure.difference.non_finite:
+        return [non_finite(key)]
+    error = root_mean_square(seen - right(Exact()))
+    for cause, detail, replay, remedy in suspects:
+        left = expect(replay(Exact()), replay(Honest(oracle.dtype)), oracle.dtype).compare(CHAIN, key, seen)
+        if left.passed and left.error <= _LEFT * error:
+            return [Finding(key, cause, detail, remedy or (KNOWN[cause].remedy if cause else ""))]
+    return [Finding(key, None, UNEXPLAINED)]
+
+
+def _embed(
+    oracle: Oracle,
+    count: Exact,
+    ids: dict[str, np.ndarray],
+    weights: dict[str, np.ndarray] | None = None,
+    eps: float | None = None,
+    factor: np.ndarray | float = 1.0,
+) -> np.ndarray:
+    embedded = oracle.embed(ids, {**oracle.fixture.outer_weights, **(weights or {})}, count, eps)
+    return count.rounded(embedded * np.asarray(factor, count.dtype))
+
+
+def _pool(
+    oracle: Oracle,
+    output: np.ndarray,
+    count: Exact,
+    weights: dict[str, np.ndarray] | None = None,
+    activation: Callable[[np.ndarray], np.ndarray] | None = None,
+) -> np.ndarray:
+    changed = {**oracle.fixture.outer_weights, **(weights or {})}
+    return oracle.pool(output.astype(count.dtype), changed, count, activation)
+
+
+def _embedding_suspects(
+    oracle: Oracle, right: Replay, ids: dict[str, np.ndarray], seen: np.ndarray, case: str
+) -> Iterator[_Suspect]:
+    gain, bias = oracle.fixture.outer_weights["embeddings.norm.weight"], "embeddings.norm.bias"
+    for eps in _eps_values(oracle, right, seen):
+        detail = eps_detail(eps, oracle.fixture.config.layer_norm_eps)
+        yield _Suspect("layernorm-eps", detail, partial(right, eps=eps))
+    for words, value in (("is left out", 0 * gain), ("holds the norm's weight", gain)):
+        yield _Suspect("bias-missing", f"{bias} {words}", partial(right, weights={bias: value}))
+    for detail, remedy, other in _other_ids(oracle, ids, case):
+        yield _Suspect(None, detail, partial(right, ids=other), remedy)
+    if (kept := seen != 0).any() and not kept.all():
+        exact = right(Exact()) * kept
+        rate = 1 - float((exact * exact).sum() / (exact * seen).sum())
+        if 0.5 * rate < 1 - kept.mean() < 1.5 * rate < 1.5:
+            detail = f"Dropout of {rate:.2g} is applied to the embeddings in evaluation mode"
+            yield _Suspect("dropout-active", detail, partial(right, factor=kept / (1 - rate)))
+
+
+def _eps_values(oracle: Oracle, right: Replay, seen: np.ndarray) -> Iterator[float]:
+    yield from USUAL_EPS
+    # The rows' variances are alike, so in half precision some eps would fit any slight shrinking.
+    if oracle.dtype == "float32":
+        fitted = fit(lambda eps: seen - right(Exact(), eps=eps), USUAL_EPS[0], lambda eps: 0 <= eps <= 1)
+        yield from (eps for eps in roundings(fitted or 0.0) if 0 < eps <= 1)
+
+
+def _other_ids(
+    oracle: Oracle, ids: dict[str, np.ndarray], case: str
+) -> Iterator[tuple[str, str, dict[str, np.ndarray]]]:
+    """Each with a description and a remedy."""
+    config, real = oracle.fixture.config, oracle.fixture.mask == 1
+    first = int(ids["position"][real].min())
+    for start in sorted({0, 1, 2} - {first}):
+        if (shifted := ids["position"] + start - first)[real].max() < config.max_position_embeddings:
+            remedy = "BERT counts from 0 and RoBERTa from pad_token_id + 1; for RoBERTa give its --checkpoint"
+            yield f"Positions count from {start}, expected {first}", remedy, ids | {"position": shifted}
+    if (types := ids.get("token_type")) is None:
+        return
+    when = " when none are given" if case == UNTYPED else ""
+    remedy = "Add the embedding of each token's type, and of type 0 where none are given"
+    yield f"Token types are not added{when}", remedy, {table: ids[table] for table in ("word", "position")}
+    for value in range(min(2, config.type_vocab_size)):
+        yield f"Every token has type {value}{when}", remedy, ids | {"token_type": np.full_like(types, value)}
+
+
+def _pooler_suspects(oracle: Oracle, right: Replay) -> Iterator[_Suspect]:
+    weight, bias = (oracle.fixture.outer_weights[f"pooler.{kind}"] for kind in ("weight", "bias"))
+    for words, activation in (("missing", np.positive), ("ReLU", partial(np.maximum, 0))):
+        detail, remedy = f"The pooler's activation is {words}, expected tanh", "Apply tanh in the pooler"
+        yield _Suspect("activation", detail, partial(right, activation=activation), remedy)
+    transposed = partial(right, weights={"pooler.weight": weight.T})
+    yield _Suspect("weight-transposed", "pooler.weight is transposed", transposed)
+    yield _Suspect(
+        "bias-missing", "pooler.bias is left out", partial(right, weights={"pooler.bias": 0 * bias})
+    )

@@ -1,0 +1,27 @@
+"""The ids on which a whole model's embeddings are checked, the same for the targets and for the oracle."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from bert_parity.fixtures.fixture import Fixture
+from bert_parity.fixtures.generate import two_segments
+from bert_parity.parity.tensors import CHAIN, SEGMENTED, UNTYPED
+
+TOKEN_TYPES = "embeddings.token_type.weight"
+
+
+def token_types(whole: Fixture, case: str) -> np.ndarray:
+    """Those of a run. A model that is given none must take zeros."""
+    assert whole.tokens is not None
+    own = whole.tokens.token_type_ids
+    return {CHAIN: own, UNTYPED: np.zeros_like(own), SEGMENTED: two_segments(whole.config, whole.mask)}[case]
+
+
+def looked_up(whole: Fixture, embedded: Mapping[str, bool], case: str) -> dict[str, np.ndarray]:
+    """The rows that a correct model picks from each table. `embedded` is from its trace's header."""
+    assert whole.tokens is not None
+    ids = {"word": whole.tokens.input_ids, "position": whole.tokens.position_ids}
+    if embedded.get("token_type"):
+        ids["token_type"] = token_types(whole, case) * embedded.get("token_type_ids", False)
+    return ids

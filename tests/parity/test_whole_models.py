@@ -1,0 +1,213 @@
+"""Models that start at token ids: their embeddings, their pooler, and how they take their arguments."""
+
+import dataclasses
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from ports import operations, port
+
+from bert_parity.fixtures import generate_fixture
+from bert_parity.parity import check
+from bert_parity.parity.reports.html import web_page
+
+EMBEDDINGS, POOLER = "embeddings.output", "pooler.output"
+
+# Fault: (where it shows, its cause, words of its description).
+FAULTS = {
+    "eps": (EMBEDDINGS, "layernorm-eps", "eps is 1e-5, expected 1e-12"),
+    "eps-odd": (EMBEDDINGS, "layernorm-eps", "eps is 3.7e-6"),
+    "no-bias": (EMBEDDINGS, "bias-missing", "embeddings.norm.bias is left out"),
+    "dropout": (EMBEDDINGS, "dropout-active", "Dropout of 0.2 "),
+    "nan": (EMBEDDINGS, "non-finite", ""),
+    "positions-from-1": (EMBEDDINGS, None, "Positions count from 1, expected 0"),
+    "types-ignored": (EMBEDDINGS, None, "Every token has type 0"),
+    "no-type-table": (EMBEDDINGS, None, "Token types are not added"),
+    "untyped-adds-nothing": (EMBEDDINGS, None, "Token types are not added when none are given"),
+    "untyped-is-1": (EMBEDDINGS, None, "Every token has type 1 when none are given"),
+    "words-scaled": (EMBEDDINGS, None, "No known fault"),
+    "shrunk": (EMBEDDINGS, None, "No known fault"),
+    "no-tanh": (POOLER, "activation", "activation is missing"),
+    "pooler-transposed": (POOLER, "weight-transposed", "pooler.weight"),
+    "pooler-no-bias": (POOLER, "bias-missing", "pooler.bias"),
+    "second-token": (POOLER, None, "No known fault"),
+}
+
+
+def whole_port(framework="torch", *wrong, layers=None, returned=lambda hidden, pooled: (hidden, pooled)):
+    ops = operations(framework)
+    lib, nn = ops.lib, ops.lib.nn
+
+    class Embeddings(ops.Module):
+        def __init__(self, config):
+            super().__init__()
+            self.word_embeddings = nn.Embedding(config.vocab_size, config.hidden_size)
+            self.position_embeddings = nn.Embedding(config.max_position_embeddings, config.hidden_size)
+            if "no-type-table" not in wrong:
+                self.token_type_embeddings = nn.Embedding(config.type_vocab_size, config.hidden_size)
+            eps = 1e-5 if "eps" in wrong else 3.7e-6 if "eps-odd" in wrong else config.layer_norm_eps
+            self.LayerNorm = nn.LayerNorm(config.hidden_size, eps)
+
+        def forward(self, ids, types, positions):
+            if positions is None:
+                positions = lib.ones_like(ids).cumsum(1) - int("positions-from-1" not in wrong)
+            x = self.word_embeddings(ids) * (8 if "words-scaled" in wrong else 1)
+            x = x + self.position_embeddings(positions)
+            if types is None and not {"untyped-adds-nothing", "untyped-raises"} & set(wrong):
+                types = lib.full_like(ids, int("untyped-is-1" in wrong))
+            if "no-type-table" not in wrong and (types is not None or "untyped-raises" in wrong):
+                x = x + self.token_type_embeddings(types * int("types-ignored" not in wrong))
+            y, bias = self.LayerNorm(x), self.LayerNorm.bias
+            if "dropout" in wrong:
+                y = nn.functional.dropout(y, 0.2, training=True)
+            if "shrunk" in wrong:  # As by an unbiased variance, which a large eps nearly imitates.
+                y = (y - bias) * 0.992 + bias
+            return y * np.nan if "nan" in wrong else y - bias if "no-bias" in wrong else y
+
+    class Model(ops.Module):
+        def __init__(self, config):
+            super().__init__()
+            self.embeddings, self.encoder = Embeddings(config), port(framework, layers)(config)
+            self.pooler = ops.Module()
+            self.pooler.dense = nn.Linear(config.hidden_size, config.hidden_size)
+
+        def compute(self, ids, mask, types=None, positions=None):
+            hidden, dense = self.encoder(self.embeddings(ids, types, positions), mask), self.pooler.dense
+            matrix = ops.matrix(dense.weight)
+            pooled = hidden[:, int("second-token" in wrong)] @ (
+                matrix.T if "pooler-transposed" in wrong else matrix
+            )
+            pooled = pooled if "pooler-no-bias" in wrong else pooled + dense.bias
+            return returned(hidden, pooled if "no-tanh" in wrong else lib.tanh(pooled))
+
+        def forward(self, input_ids, token_type_ids=None, position_ids=None, attention_mask=None):
+            return self.compute(input_ids, attention_mask, token_type_ids, position_ids)
+
+    return Model
+
+
+@pytest.fixture
+def run(small):
+    """On ids and embeddings that the check generates, unless another fixture is given."""
+    return lambda target, **options: check(target, **{"fixture": small, "device": "cpu"} | options)
+
+
+@pytest.fixture(scope="module")
+def one_segment(small):
+    """With ids of its own that are all of type 0, as a checkpoint's text has."""
+    whole = generate_fixture(small.config, [20, 7, 13], seed=5, embeddings=True)
+    tokens = dataclasses.replace(whole.tokens, token_type_ids=0 * whole.tokens.token_type_ids)
+    return dataclasses.replace(whole, tokens=tokens)
+
+
+def places(report):
+    return [(finding.key.name, finding.cause) for finding in report.targets[0].findings]
+
+
+def gaps(report):
+    assert report.passed, str(report)
+    return " ".join(report.targets[0].not_checked)
+
+
+def test_a_correct_model_passes_with_and_without_token_types(run, framework, one_segment):
+    for options, cases in (
+        ({}, {"chain", "untyped"}),
+        ({"fixture": one_segment}, {"chain", "untyped", "segmented"}),
+    ):
+        report = run(whole_port(framework), **options)
+        assert report.passed, str(report)
+        assert {item.case for item in report.targets[0].comparisons if item.key.name == EMBEDDINGS} == cases
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_fault_outside_the_layers_is_placed_and_described(run, framework, fault):
+    place, cause, words = FAULTS[fault]
+    report = run(whole_port(framework, fault))
+    assert places(report) == [(place, cause)]
+    assert words in report.targets[0].findings[0].detail
+    assert place in str(report)
+    assert place in web_page(report)
+
+
+@pytest.mark.parametrize("fault", ["types-ignored", "no-type-table", "positions-from-1"])
+def test_text_of_one_segment_hides_no_fault(run, one_segment, fault):
+    assert places(run(whole_port("torch", fault), fixture=one_segment)) == [(EMBEDDINGS, None)]
+
+
+def test_half_precision_blames_no_eps_for_a_slight_shrinking(run):
+    assert places(run(whole_port("torch", "shrunk"), dtype="float16")) == [(EMBEDDINGS, None)]
+
+
+def test_the_pooler_is_blamed_only_for_a_fault_of_its_own(run):
+    relu = ("ffn.activation", "activation")
+    assert places(run(whole_port(layers={1: "relu"}))) == [relu]
+    assert places(run(whole_port("torch", "eps", "pooler-no-bias", layers={1: "relu"}))) == [
+        (EMBEDDINGS, "layernorm-eps"),
+        relu,
+        (POOLER, "bias-missing"),
+    ]
+
+
+@pytest.mark.parametrize(
+    "returned",
+    [
+        lambda hidden, pooled: {"last_hidden_state": hidden, "pooled_output": pooled},
+        lambda hidden, pooled: SimpleNamespace(last_hidden_state=hidden, pooled=pooled),
+        lambda hidden, pooled: ([hidden], pooled[:, None]),
+    ],
+)
+def test_the_pooler_is_found_in_what_is_returned(run, returned):
+    assert places(run(whole_port("torch", "no-tanh", returned=returned))) == [(POOLER, "activation")]
+
+
+FORWARDS = {
+    "google": lambda self, ids, input_mask, segment_ids=None: self.compute(ids, input_mask, segment_ids),
+    "ernie": lambda self, src, sent_ids, pos_ids, input_mask: self.compute(
+        src, input_mask, sent_ids, pos_ids
+    ),
+    "mlperf": lambda self, ids, token_type_ids, masked_lm_labels=None, mask=None: self.compute(
+        ids, mask, token_type_ids
+    ),
+    "by-position": lambda self, ids, keep, segments=None: self.compute(ids, keep, segments),
+    "keywords": lambda self, ids, token_types=None, **rest: self.compute(
+        ids, rest["attention_mask"], token_types
+    ),
+    "no-mask": lambda self, ids, token_type_ids=None: self.compute(ids, (ids != 0).long(), token_type_ids),
+}
+
+
+@pytest.mark.parametrize("way", FORWARDS)
+def test_arguments_are_recognised_under_other_names(run, way):
+    def target(*wrong):
+        return type("Model", (whole_port("torch", *wrong),), {"forward": FORWARDS[way]})
+
+    assert "token types" not in gaps(run(target()))
+    assert places(run(target("types-ignored"))) == [(EMBEDDINGS, None)]
+
+
+def test_a_pass_says_what_the_model_kept_from_the_check(run):
+    class Untyped(whole_port()):
+        def forward(self, *arguments):
+            return self.compute(*arguments)
+
+    class Encoder(whole_port()):
+        def forward(self, hidden_states, mask):
+            return self.encoder(hidden_states, mask)
+
+    assert "token types other than 0" in gaps(run(Untyped))
+    assert "left out: embeddings.word_embeddings.weight" in gaps(run(Encoder))
+    assert "without token types, which raised" in gaps(run(whole_port("torch", "untyped-raises")))
+    assert "the pooler, since" in gaps(run(whole_port("torch", "no-tanh", returned=lambda hidden, _: hidden)))
+    assert "pooler.output, which the reference" in gaps(run(whole_port("torch", "no-tanh"), reference=port()))
+
+
+@pytest.mark.parametrize("fault", ["positions-from-1", "untyped-is-1"])
+def test_a_reference_judges_the_defaults_too(run, fault):
+    report = run(whole_port("torch", fault), reference=whole_port())
+    assert report.targets[0].first_divergence.name == EMBEDDINGS
+    assert run(whole_port("torch", fault), reference=whole_port("torch", fault)).passed
+
+
+def test_roberta_is_given_the_positions_of_generated_ids(run):
+    transformers = pytest.importorskip("transformers")
+    assert "how the model counts positions" in gaps(run(transformers.RobertaModel))
