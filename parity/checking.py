@@ -132,7 +132,7 @@ def assess(
                     TargetResult(name, outcome.status, reason=outcome.reason, output=outcome.output)
                 )
                 continue
-            results.append(result := _result(name, outcome, judgements[name], oracle.depth))
+            results.append(result := _result(name, outcome, judgements[name], oracle.depth, settings))
             if result.divergence and is_bert:
                 progress(f"diagnosing {name}")
                 result.findings = diagnose(oracle, outcome, judgements[name])
@@ -200,12 +200,12 @@ def _comparable(outcome: Tensors | Mishap, reference: Tensors | None) -> Tensors
     return outcome
 
 
-def _result(name: str, trace: Tensors, judgement: Judgement, depth: int) -> TargetResult:
+def _result(name: str, trace: Tensors, judgement: Judgement, depth: int, settings: Settings) -> TargetResult:
     failures = judgement.failures
     result = TargetResult(
         name, FAILED if failures else PASSED, trace.header, comparisons=judgement.comparisons
     )
-    result.not_checked = gaps.of_target(trace.header, judgement, depth)
+    result.not_checked = gaps.of_target(trace.header, judgement, depth, settings)
     if failures:
         result.divergence = failures[0]
         shown, picture = judgement.pictures.get(failures[0].key[1:], (None, None))

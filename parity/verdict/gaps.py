@@ -44,8 +44,10 @@ def of_check(fixture: Fixture, settings: Settings) -> list[str]:
     return [*notes, ", ".join(skipped)]
 
 
-def of_target(header: Header, judgement: Judgement, depth: int) -> list[str]:
+def of_target(header: Header, judgement: Judgement, depth: int, settings: Settings) -> list[str]:
     notes = list(header.not_checked)
+    if header.forward_only and not settings.forward_only:
+        notes.append("gradients, since it was recorded without them")
     seen = {item.key.name for item in judgement.comparisons if item.key.direction == FORWARD}
     if unseen := [name for name in _INNER if name not in seen]:
         what = "the tensors inside its layers" if unseen == _INNER else ", ".join(unseen)

@@ -14,6 +14,8 @@ from bert_parity.parity import portable
 PORTS = Path(__file__).with_name("ports.py")
 # Recorded by the first release from ports.py:correct. Never make it again: it must open for ever.
 VERSION_1 = Path(__file__).parent / "data" / "trace-v1.h5"
+# The same from whole_ports.py:correct. Its ids and embeddings are not in the file, but generated again.
+VERSION_1_WHOLE = VERSION_1.with_name("trace-v1-whole.h5")
 
 
 @pytest.fixture
@@ -30,6 +32,17 @@ def test_a_version_1_trace_opens_and_passes(cli, copy):
     run = cli("compare", VERSION_1, copy, "--json", "result.json")
     assert run.status == 0 and run.data["pairs"][0]["bitwise"]
     assert len(run.data["targets"][0]["comparisons"]) > 150
+
+
+def test_a_version_1_trace_of_a_whole_model_opens_and_passes(cli):
+    run = cli("compare", VERSION_1_WHOLE, "--json", "result.json")
+    names = [item["tensor"] for item in run.data["targets"][0]["comparisons"]]
+    assert (run.status, names.count("embeddings.output"), names.count("pooler.output")) == (0, 2, 1)
+
+
+def test_a_trace_without_gradients_says_so_beside_one_with_them(cli, copy):
+    edit_header(copy, forward_only=True, target="inference")
+    assert "inference: gradients" in cli("compare", VERSION_1, copy).out
 
 
 def test_a_recorded_trace_is_judged_and_diagnosed_elsewhere(cli):
