@@ -15,7 +15,7 @@ from bert_parity.parity.targets.framework import Framework, Module, Tensor
 
 # What else a whole model may call Hugging Face's arguments.
 _TOKEN_ARGUMENTS = {
-    "token_type_ids": r"(tok(en)?_?)?(type|seg|segment|sent|sentence)s?(_(type_)?(ids?|labels?))?",
+    "token_type_ids": r"(tok(en)?_?)?(type|seg(ment)?|sent(ence)?)s?(_(type_)?ids?)?|segment_(labels?|info)",
     "position_ids": r"(pos|position)s?(_ids?)?",
     "attention_mask": r"(?!masked|head|.*lm).*mask.*",
 }

@@ -2,7 +2,8 @@
 
 import contextlib
 import math
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from bert_parity.fixtures.fixture import Fixture
 from bert_parity.fixtures.loader import ReadBackError, differing_weights, load_weights
 from bert_parity.fixtures.matching import match_parameters
 from bert_parity.fixtures.parameters import split_name
-from bert_parity.fixtures.recognition import Recogniser, is_outer, parts_of, within_layer
+from bert_parity.fixtures.recognition import Recogniser, is_outer
 from bert_parity.parity.arrays import cast
 from bert_parity.parity.probes import with_embeddings
 from bert_parity.parity.targets.models import Model
@@ -43,12 +44,13 @@ class Parameters:
             if whole and role and is_outer(role) and role not in self._outer
         ]
         unknown = [name for name, role in roles.items() if role is None and not recogniser.ignores(name)]
-        self.extra = {name: self._extra_key(name) for name in unknown} if job.variant else {}
-        left_out = {*self.extra, *self.without_weights}
+        extra = unknown if job.variant else []
+        left_out = {*extra, *self.without_weights}
         shapes = {name: model.shapes[name] for name in roles if name not in left_out}
         self.names = match_parameters(
             shapes, fixture.config, model.framework.name, job.settings.mapping, whole
         )
+        self.extra = _extra_keys(extra, [self.names.layer_path(layer) for layer in range(self._depth)])
         self._initial: dict[str, np.ndarray] = {}
 
     @property
@@ -137,12 +139,6 @@ class Parameters:
     def _set(self, name: str, array: np.ndarray) -> None:
         self._model.set_parameter(name, cast(cast(array, self._job.settings.dtype), self._job.compute_dtype))
 
-    def _extra_key(self, name: str) -> Key:
-        layer = next((int(part) for part in parts_of(name) if part.isdecimal()), self._depth)
-        if layer >= self._depth:
-            return Key(self._depth - 1, BACKWARD, "extra." + ".".join(parts_of(name)[-2:]))
-        return Key(layer, BACKWARD, f"extra.{within_layer(name)}")
-
     def _extra_value(self, name: str, key: Key) -> np.ndarray:
         """Drawn from the name, so that two models agree on it, in either framework."""
         transposed = self._model.is_stored_in_out(name)
@@ -152,6 +148,32 @@ class Parameters:
         if len(shape) <= 1 and not name.endswith(("bias", "beta")):
             value += 1  # A gain.
         return value.T if transposed else value
+
+
+def _extra_keys(names: Sequence[str], layer_paths: Sequence[str]) -> dict[str, Key]:
+    """Keys that differ from each other, but not with what a model calls its stack or its wrappers.
+
+    A parameter outside the layers counts with the last, under the shortest ending that is its alone.
+    """
+    keys: dict[str, Key] = {}
+    paths = [re.sub(r"(?<=\d)\.\D*$", "", path) for path in layer_paths]  # All that is under its number.
+    for layer, path in enumerate(paths):
+        for name in names if path and paths.count(path) == 1 else ():
+            if name.startswith(f"{path}."):
+                keys[name] = Key(layer, BACKWARD, f"extra{name.removeprefix(path)}")
+    last = len(layer_paths) - 1
+    rivals = [f".{name}" for name in names if name not in keys or keys[name].layer == last]
+    for name in (name for name in names if name not in keys):
+        parts = name.split(".")
+        endings = [".".join(parts[start:]) for start in reversed(range(len(parts) - 1))]
+        own = (
+            ending
+            for ending in endings
+            if not ending[0].isdecimal() and sum(rival.endswith(f".{ending}") for rival in rivals) == 1
+        )
+        key = Key(last, BACKWARD, f"extra.{next(own, name)}")
+        keys[name] = key._replace(name=f"extra.outer.{name}") if key in keys.values() else key
+    return keys
 
 
 def _distinct(model: Model, recogniser: Recogniser) -> Iterator[tuple[str, str | None]]:
