@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from bert_parity.fixtures import BertConfig, InputError, checkpoint_fixture, generate_fixture
+from bert_parity.parity import check
 from bert_parity.parity.cli import main
 
 sys.path.append(str(Path(__file__).parent))  # For `ports`.
@@ -22,6 +23,17 @@ def framework(request):
 def small():
     """Half the width of the tiny preset, and as able to show faults."""
     return generate_fixture(BertConfig(200, 64, 3, 4, 160, "gelu_erf"), [20, 7, 13], seed=3)
+
+
+@pytest.fixture
+def run(small):
+    """A check on the CPU, of the small fixture unless another is given."""
+    return lambda *targets, **options: check(*targets, **{"fixture": small, "device": "cpu"} | options)
+
+
+@pytest.fixture(scope="session")
+def transformers():
+    return pytest.importorskip("transformers")
 
 
 @pytest.fixture(scope="session")

@@ -268,6 +268,23 @@ def port(framework="torch", faults=None, style="modules"):
     return Encoder
 
 
+def torch_encoder(config, **options):
+    nn = importlib.import_module("torch").nn
+    sizes = config.hidden_size, config.num_attention_heads, config.intermediate_size
+    options = {"activation": "gelu", "layer_norm_eps": config.layer_norm_eps} | options
+    return nn.TransformerEncoder(
+        nn.TransformerEncoderLayer(*sizes, **options), config.num_hidden_layers, enable_nested_tensor=False
+    )
+
+
+def found(report):
+    result = report.targets[0]
+    return result.cause, result.first_divergence and (
+        result.first_divergence.layer,
+        result.first_divergence.name,
+    )
+
+
 def correct(config):
     return port()(config)
 

@@ -1,47 +1,16 @@
-"""Models as people have them: other names, other conventions, their own weights, and variants of BERT."""
+"""Models as people have them: other names, other conventions, and compiled."""
 
 import dataclasses
 
 import numpy as np
 import pytest
-from ports import port
+from ports import found, port, torch_encoder
 
-from bert_parity.fixtures import InputError, export_weights, generate_fixture
-from bert_parity.parity import assert_parity, check
+from bert_parity.fixtures import InputError
+from bert_parity.parity import assert_parity
 
 torch = pytest.importorskip("torch")
 nn = torch.nn
-
-
-@pytest.fixture
-def run(small):
-    return lambda *targets, **options: check(*targets, **{"fixture": small, "device": "cpu"} | options)
-
-
-@pytest.fixture(scope="module")
-def whole(small):
-    return generate_fixture(small.config, [20, 7, 13], seed=5, embeddings=True)
-
-
-@pytest.fixture(scope="module")
-def transformers():
-    return pytest.importorskip("transformers")
-
-
-def torch_encoder(config, **options):
-    sizes = config.hidden_size, config.num_attention_heads, config.intermediate_size
-    options = {"activation": "gelu", "layer_norm_eps": config.layer_norm_eps} | options
-    return nn.TransformerEncoder(
-        nn.TransformerEncoderLayer(*sizes, **options), config.num_hidden_layers, enable_nested_tensor=False
-    )
-
-
-def found(report):
-    result = report.targets[0]
-    return result.cause, result.first_divergence and (
-        result.first_divergence.layer,
-        result.first_divergence.name,
-    )
 
 
 @pytest.mark.parametrize("part", ["model", "encoder"])
@@ -265,186 +234,6 @@ def test_assert_parity_raises_with_the_report(small):
         assert_parity(port(faults={1: "relu"}), fixture=small, device="cpu")
 
 
-def swap(state, first, second):
-    for kind in ("weight", "bias"):
-        state[f"{first}.{kind}"], state[f"{second}.{kind}"] = (
-            state[f"{second}.{kind}"],
-            state[f"{first}.{kind}"],
-        )
-
-
-LAYER = "encoder.layer.1"
-CONVERSIONS = {
-    "right": (lambda s: None, (None, None)),
-    "transposed": (
-        lambda s: s.update(
-            {f"{LAYER}.attention.self.value.weight": s[f"{LAYER}.attention.self.value.weight"].T}
-        ),
-        ("weight-transposed", (1, "value.weight")),
-    ),
-    "swapped": (
-        lambda s: swap(s, f"{LAYER}.attention.self.query", f"{LAYER}.attention.self.key"),
-        ("qkv-layout", (1, "query.weight")),
-    ),
-    "forgotten": (
-        lambda s: [s.pop(name) for name in list(s) if name.startswith(LAYER)],
-        ("weights-not-loaded", (1, "query.weight")),
-    ),
-    "no-bias": (lambda s: s.pop(f"{LAYER}.output.dense.bias"), ("bias-missing", (1, "ffn_out.bias"))),
-    "half": (
-        lambda s: s.update({name: value.half() for name, value in s.items() if name.startswith(LAYER)}),
-        ("reduced-precision", (1, "query.weight")),
-    ),
-    "norms": (
-        lambda s: swap(s, f"{LAYER}.output.LayerNorm", f"{LAYER}.attention.output.LayerNorm"),
-        (None, (1, "attention_norm.weight")),
-    ),
-    "pooler": (
-        lambda s: s.update({"pooler.dense.weight": s["pooler.dense.weight"].T}),
-        ("weight-transposed", (3, "pooler.weight")),
-    ),
-    "positions": (
-        lambda s: s.pop("embeddings.position_embeddings.weight"),
-        ("weights-not-loaded", (-1, "embeddings.position.weight")),
-    ),
-}
-
-
-@pytest.mark.parametrize("conversion", CONVERSIONS)
-def test_keep_weights_checks_the_users_conversion(run, whole, transformers, conversion):
-    mistake, expected = CONVERSIONS[conversion]
-
-    def build(config):
-        arrays = export_weights(whole.weights, whole.config, "huggingface", whole.outer_weights)
-        state = {name: torch.tensor(array) for name, array in arrays.items()}
-        mistake(state)
-        model = transformers.BertModel(config)
-        model.load_state_dict(state, strict=False)
-        return model
-
-    assert found(run(build, fixture=whole, keep_weights=True)) == expected
-    if conversion == "transposed":  # Loading the fixture would have papered over it.
-        assert run(build, fixture=whole).passed
-
-
-def test_a_model_is_left_with_the_weights_that_it_came_with(run, small):
-    model = port()(small.config)
-    before = {name: value.clone() for name, value in model.state_dict().items()}
-    assert found(run(model, keep_weights=True))[0] == "weights-not-loaded"
-    assert all(torch.equal(value, before[name]) for name, value in model.state_dict().items())
-    assert type(model.layer[0].output.dense) is nn.Linear
-
-
-@pytest.mark.hub
-def test_a_pretrained_model_with_its_own_weights(run, pretrained, transformers):
-    name = "sentence-transformers/all-MiniLM-L6-v2"
-    report = run(
-        lambda _: transformers.AutoModel.from_pretrained(name),
-        fixture=pretrained(name),
-        keep_weights=True,
-        forward_only=True,
-    )
-    assert report.passed, str(report)
-
-
-def variant(framework, faults=None):
-    """Pre-norm, with a last norm and a projection that BERT has not."""
-    lib = __import__(framework)
-
-    class Variant(
-        port(framework, {layer: ("pre-norm", *(faults or {}).get(layer, ())) for layer in range(3)})
-    ):
-        def __init__(self, config):
-            super().__init__(config)
-            self.final_norm, self.final = (
-                lib.nn.LayerNorm(config.hidden_size),
-                lib.nn.Linear(*[config.hidden_size] * 2),
-            )
-
-        def forward(self, x, mask):
-            return self.final(self.final_norm(super().forward(x, mask)))
-
-    return Variant
-
-
-def test_a_variant_of_bert_is_checked_against_its_own_reference(run, framework):
-    report = run(variant(framework), reference=variant("torch"))
-    assert report.passed, str(report)
-    assert "extra.final.weight" in {item.key.name for item in report.targets[0].comparisons}
-    report = run(variant(framework, {1: ["tanh"]}), reference=variant("torch"))
-    assert found(report) == (None, (1, "ffn.activation"))
-    assert "reference differs from the oracle" in str(report)
-
-
-def test_a_variants_parameters_are_matched_within_their_layer(run):
-    def build(stack, first, wrong_in=None):
-        class Variant(nn.Module):
-            def __init__(self, config):
-                super().__init__()
-                layers = enumerate(port()(config).layer, first)
-                gated = {str(at): nn.ModuleDict({"block": each, "gate": nn.PReLU()}) for at, each in layers}
-                self.add_module(stack, nn.ModuleDict(gated))
-
-            def forward(self, x, mask):
-                for index, layer in enumerate(self.get_submodule(stack).values()):
-                    slope = layer.gate.weight
-                    x = layer.block(x, mask) * (slope.detach() if index == wrong_in else slope)
-                return x
-
-        return Variant
-
-    assert run(build("blocks", 1), reference=build("layer", 0)).passed
-    assert found(run(build("blocks", 1, 1), reference=build("layer", 0))) == (None, (1, "extra.gate.weight"))
-
-
-@pytest.mark.parametrize("other", ["post.dense", "layer.2.pre.dense", "pre.dense.1"])
-def test_a_variants_parameters_with_like_names_are_told_apart(run, other):
-    def build(*order):
-        class Variant(port()):
-            def __init__(self, config):
-                super().__init__(config)
-                for path in ("pre.dense", other):
-                    *parents, leaf = path.split(".")
-                    owner = self
-                    for part in parents:
-                        owner = owner._modules.setdefault(part, nn.Module())
-                    owner.add_module(leaf, nn.Linear(*[config.hidden_size] * 2))
-
-            def forward(self, x, mask):
-                first, second = map(self.get_submodule, order)
-                return second(super().forward(first(x), mask))
-
-        return Variant
-
-    reference = build("pre.dense", other)
-    same = run(build("pre.dense", other), reference=reference)
-    assert same.passed and len(same.targets[0].header.extra_parameters) == 4
-    assert run(build(other, "pre.dense"), reference=reference, forward_only=True).exit_status == 1
-
-
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_causes_are_named_when_the_reference_is_bert(run, dtype):
-    assert run(port(style="handwritten"), reference=torch_encoder, dtype=dtype).passed
-    assert found(run(port(faults={1: "relu"}), reference=torch_encoder, dtype=dtype)) == (
-        "activation",
-        (1, "ffn.activation"),
-    )
-
-
-def test_a_paddle_model_can_be_the_reference(run):
-    pytest.importorskip("paddle")
-    assert run(port(), reference=port("paddle")).passed
-
-
-def test_a_reference_that_cannot_serve_is_refused(run):
-    with pytest.raises(InputError, match="differs from run to run"):
-        run(port(), reference=port(faults={0: "dropout"}))
-    assert (
-        "Only one of this model and the reference"
-        in run(port(), reference=variant("torch")).targets[0].reason
-    )
-
-
 def test_a_fixture_that_overflows_the_dtype_is_refused(run, small):
     huge = dataclasses.replace(small, hidden_states=small.hidden_states * np.float32(3e3))
     with pytest.raises(InputError, match="even a correct computation overflows float16"):
@@ -491,20 +280,3 @@ def test_a_model_that_rejects_its_arguments_is_told_what_they_were(run):
 
     assert "Its mask was keep (integer [B, S], 1 for a real token); --mask" in str(run(Encoder))
     assert run(Encoder, mask="additive").passed
-
-
-def test_a_parameter_from_another_layer_is_named_though_the_two_are_alike(run, small):
-    first = small.weights["layer.0.ffn_norm.weight"]
-    fixture = dataclasses.replace(small, weights={**small.weights, "layer.1.ffn_norm.weight": first * 1.1})
-
-    def build(config):
-        model = port()(config)
-        weights = export_weights(
-            {**fixture.weights, "layer.1.ffn_norm.weight": first}, fixture.config, "huggingface"
-        )
-        model.load_state_dict(
-            {name.removeprefix("encoder."): torch.tensor(array) for name, array in weights.items()}
-        )
-        return model
-
-    assert "holds layer 0's ffn_norm.weight" in str(run(build, fixture=fixture, keep_weights=True))

@@ -8,7 +8,6 @@ from ports import port
 from whole_ports import whole_port
 
 from bert_parity.fixtures import generate_fixture
-from bert_parity.parity import check
 from bert_parity.parity.reports.html import web_page
 
 EMBEDDINGS, POOLER = "embeddings.output", "pooler.output"
@@ -32,12 +31,6 @@ FAULTS = {
     "pooler-no-bias": (POOLER, "bias-missing", "pooler.bias"),
     "second-token": (POOLER, None, "No known fault"),
 }
-
-
-@pytest.fixture
-def run(small):
-    """On ids and embeddings that the check generates, unless another fixture is given."""
-    return lambda target, **options: check(target, **{"fixture": small, "device": "cpu"} | options)
 
 
 @pytest.fixture(scope="module")
@@ -156,6 +149,5 @@ def test_a_reference_judges_the_defaults_too(run, fault):
     assert run(whole_port("torch", fault), reference=whole_port("torch", fault)).passed
 
 
-def test_roberta_is_given_the_positions_of_generated_ids(run):
-    transformers = pytest.importorskip("transformers")
+def test_roberta_is_given_the_positions_of_generated_ids(run, transformers):
     assert "how the model counts positions" in gaps(run(transformers.RobertaModel))
