@@ -149,5 +149,13 @@ def test_a_reference_judges_the_defaults_too(run, fault):
     assert run(whole_port("torch", fault), reference=whole_port("torch", fault)).passed
 
 
+def test_embeddings_that_differ_from_a_reference_on_the_probe_alone_are_placed(run, one_segment):
+    class Untyped(whole_port()):
+        def forward(self, input_ids, attention_mask):
+            return self.compute(input_ids, attention_mask)
+
+    assert places(run(Untyped, reference=whole_port(), fixture=one_segment)) == [(EMBEDDINGS, None)]
+
+
 def test_roberta_is_given_the_positions_of_generated_ids(run, transformers):
     assert "how the model counts positions" in gaps(run(transformers.RobertaModel))
