@@ -1,6 +1,7 @@
 """Inputs derived from a fixture, the same for the targets and for the oracle."""
 
 from dataclasses import replace
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -12,6 +13,8 @@ from bert_parity.fixtures.parameters import split_name
 _PROBE_SCALES = {"float32": 2.0**-10, "float16": 2.0**-7, "bfloat16": 2.0**-10}
 _PROBE_SEQUENCES = 6
 _READERS = ("query", "key", "value", "ffn_in")
+# Every run, training step and comparison asks for these, and a word table is slow to draw.
+_completed: WeakKeyDictionary[Fixture, Fixture] = WeakKeyDictionary()
 
 
 def probe_fixture(fixture: Fixture, dtype: str) -> Fixture:
@@ -53,5 +56,8 @@ def with_embeddings(fixture: Fixture) -> Fixture:
     """The fixture with token ids, embeddings and a pooler: its own, or else generated ones."""
     if fixture.tokens and fixture.outer_weights:
         return fixture
-    tokens = random_tokens(fixture.config, fixture.mask, 0)
-    return replace(fixture, tokens=tokens, outer_weights=generate_outer_weights(fixture.config, 0))
+    if fixture not in _completed:
+        tokens = random_tokens(fixture.config, fixture.mask, 0)
+        outer_weights = generate_outer_weights(fixture.config, 0)
+        _completed[fixture] = replace(fixture, tokens=tokens, outer_weights=outer_weights)
+    return _completed[fixture]
