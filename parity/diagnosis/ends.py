@@ -10,6 +10,7 @@ from bert_parity.parity.arrays import upload
 from bert_parity.parity.diagnosis.faults import KNOWN, USUAL_EPS, eps_detail
 from bert_parity.parity.diagnosis.fitting import fit, roundings
 from bert_parity.parity.diagnosis.inquiry import UNEXPLAINED, non_finite
+from bert_parity.parity.diagnosis.signatures import dropout_scale
 from bert_parity.parity.ends import looked_up
 from bert_parity.parity.oracle.arithmetic import Exact, Honest
 from bert_parity.parity.oracle.model import Oracle
@@ -95,12 +96,9 @@ def _embedding_suspects(
         yield _Suspect("bias-missing", f"{bias} {words}", partial(right, weights={bias: value}))
     for detail, remedy, other in _other_ids(oracle, ids, case):
         yield _Suspect(None, detail, partial(right, ids=other), remedy)
-    if (kept := seen != 0).any() and not kept.all():
-        exact = right(Exact()) * kept
-        rate = 1 - float((exact * exact).sum() / (exact * seen).sum())
-        if 0.5 * rate < 1 - kept.mean() < 1.5 * rate < 1.5:
-            detail = f"Dropout of {rate:.2g} is applied to the embeddings in evaluation mode"
-            yield _Suspect("dropout-active", detail, partial(right, factor=kept / (1 - rate)))
+    if scale := dropout_scale(seen, right(Exact()), kept := seen != 0):
+        detail = f"Dropout of {1 - 1 / scale:.2g} is applied to the embeddings in evaluation mode"
+        yield _Suspect("dropout-active", detail, partial(right, factor=kept * scale))
 
 
 def _eps_values(oracle: Oracle, right: Replay, seen: np.ndarray) -> Iterator[float]:

@@ -88,12 +88,17 @@ def matching_dropout(evidence: Evidence, accepted: Sequence[Placed], key: Key) -
     found = evidence.residual([*accepted, multiplied(0.0)], key)
     expected = found - evidence.residual(accepted, key)
     kept = abs(found) > abs(expected) / 2
-    if kept.all() or not kept.any() or found.shape != evidence.seen[key].shape:
-        return None
-    scale = float((found * expected)[kept].sum() / (expected * expected)[kept].sum())
-    rate = 1 - 1 / scale if scale > 1 else 0.0
-    if not 0.5 * rate < 1 - kept.mean() < 1.5 * rate:
+    if found.shape != evidence.seen[key].shape or not (scale := dropout_scale(found, expected, kept)):
         return None
     factor = np.ones((len(evidence.stack.real), found.shape[1]))
     factor[evidence.stack.real] = kept * scale
-    return multiplied(factor, f"Dropout of {rate:.2g} is applied to {site} in evaluation mode")
+    return multiplied(factor, f"Dropout of {1 - 1 / scale:.2g} is applied to {site} in evaluation mode")
+
+
+def dropout_scale(found: Array, expected: Array, kept: Array) -> float | None:
+    """The factor on the kept elements, if it is the 1 / (1 - p) that the share of the others calls for."""
+    if kept.all() or not kept.any():
+        return None
+    scale = float((found * expected)[kept].sum() / (expected * expected)[kept].sum())
+    rate = 1 - 1 / scale if scale > 1 else 0.0
+    return scale if 0.5 * rate < 1 - kept.mean() < 1.5 * rate else None
