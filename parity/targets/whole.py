@@ -44,13 +44,15 @@ class WholeModel:
 
     def __call__(self, hidden: Tensor, mask: Tensor) -> Any:
         """The embeddings' output is recorded and then replaced: every target's encoder starts alike."""
-        with self._embeddings_replaced(CHAIN, lambda: hidden):
+        with self._embeddings_replaced(self._run, lambda: hidden):
             result = self._call(mask, token_types(self._whole, CHAIN))
         self.embedded = {
             "token_type": self._should_add_token_types(),
             "token_type_ids": self._arguments.takes("token_type_ids"),
             "pooler": self._record_pooler(result),
         }
+        if self._counts_like_roberta():
+            self.not_checked.append("how the model counts positions; give a RoBERTa --checkpoint")
         if self._run.case == CHAIN:
             self._try_other_token_types(mask)
         return result
@@ -85,17 +87,17 @@ class WholeModel:
             return False
         if (pooled := calling.pooled_output(framework, result, shape)) is None:
             self.not_checked.append("the pooler, since the model returns no [B, H] tensor for it")
-        elif not mask[:, 0].any():
+            return False
+        if not mask[:, 0].any():
             self.not_checked.append("the pooler, since every sequence starts with padding")
-        elif run.feeds is None:
+            return False
+        if run.feeds is None:
             rows = framework.array(pooled).reshape(len(mask), -1)[mask[:, 0] == 1]
             run.put(Key(run.depth, FORWARD, "pooler.output"), rows)
-        return pooled is not None and bool(mask[:, 0].any())
+        return True
 
     def _try_other_token_types(self, mask: Tensor) -> None:
         """One batch cannot show both what the model does with token types, and what it does without."""
-        if self._counts_like_roberta():
-            self.not_checked.append("how the model counts positions; give a RoBERTa --checkpoint")
         if not self._has("embeddings.token_type"):
             return
         segments = token_types(self._whole, SEGMENTED)
@@ -115,12 +117,12 @@ class WholeModel:
         def stop() -> Tensor:
             raise _Enough
 
-        with contextlib.suppress(_Enough), self._embeddings_replaced(case, stop):
+        with contextlib.suppress(_Enough), self._embeddings_replaced(replace(self._run, case=case), stop):
             self._call(mask, types)
 
     @contextlib.contextmanager
-    def _embeddings_replaced(self, case: str, replacement: Callable[[], Tensor]) -> Iterator[None]:
-        framework, run, seen = self._framework, self._run, []
+    def _embeddings_replaced(self, run: Run, replacement: Callable[[], Tensor]) -> Iterator[None]:
+        framework, seen = self._framework, []
 
         def around(call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             embedded = call(*args, **kwargs)
@@ -128,7 +130,7 @@ class WholeModel:
                 return embedded
             seen.append(True)
             rows = framework.array(embedded)[run.fixture.mask == 1]
-            (run if case == CHAIN else replace(run, case=case)).put(_EMBEDDED, rows)
+            run.put(_EMBEDDED, rows)
             return replacement()
 
         word = self._names.module_path(None, "embeddings.word") or ""

@@ -56,7 +56,9 @@ def of_target(header: Header, judgement: Judgement, depth: int, settings: Settin
     if depth > 1 and (bound := [str(layer) for layer in range(depth) if layer not in alone]):
         notes.append(f"layer {some_of(bound)} apart from the others")
     if header.embedded:
-        shown = ["embeddings.output", "pooler.output"][: 1 + header.embedded.get("pooler", False)]
+        shown = (
+            ["embeddings.output", "pooler.output"] if header.embedded.get("pooler") else ["embeddings.output"]
+        )
         if unmatched := [name for name in shown if name not in seen]:
             notes.append(f"{' and '.join(unmatched)}, which the reference does not show")
         notes.append("the gradients of the embeddings and the pooler")

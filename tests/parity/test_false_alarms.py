@@ -4,6 +4,7 @@ import os
 from dataclasses import replace
 
 import pytest
+from ports import torch_encoder
 
 from bert_parity.fixtures import preset_fixture
 from bert_parity.fixtures.parameters import LAYER_PARAMETERS
@@ -15,7 +16,8 @@ PARTS = min(5, len(SEEDS))  # Separate tests, to spread over pytest-xdist's work
 
 
 def torch_models():
-    torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
+    pytest.importorskip("torch")
+    transformers = pytest.importorskip("transformers")
 
     def eager(config):
         return transformers.BertModel._from_config(config, attn_implementation="eager").encoder
@@ -24,11 +26,7 @@ def torch_models():
         return transformers.BertModel._from_config(config, attn_implementation="sdpa").encoder
 
     def torch_nn(config):
-        sizes = config.hidden_size, config.num_attention_heads, config.intermediate_size
-        layer = torch.nn.TransformerEncoderLayer(
-            *sizes, activation="gelu", layer_norm_eps=config.layer_norm_eps
-        )
-        return torch.nn.TransformerEncoder(layer, config.num_hidden_layers, enable_nested_tensor=False)
+        return torch_encoder(config)
 
     return [eager, sdpa, torch_nn]
 
