@@ -62,8 +62,7 @@ def run_check(pool: Pool, plan: Plan, fixture: Fixture, settings: Settings) -> R
     pool.progress(f"running the targets on {fixture.source}; the oracle uses {oracle.xp.__name__}")
     if plan.reference:
         yardstick, feeds, reference = _run_reference(pool, plan.reference, fixture, settings)
-        if settings.dtype == "float32":
-            yardstick = FlooredYardstick(yardstick, OracleYardstick(oracle, settings.forward_only), reference)
+        yardstick = FlooredYardstick(yardstick, OracleYardstick(oracle, settings.forward_only), reference)
         futures = {
             item.name: pool.submit(item, fixture, settings, feeds, variant=True) for item in plan.targets
         }

@@ -1,4 +1,4 @@
-"""The ids on which a whole model's embeddings are checked, the same for the targets and for the oracle."""
+"""What a whole model's embeddings and pooler are checked on, the same for the targets and for the oracle."""
 
 from collections.abc import Mapping
 
@@ -25,3 +25,17 @@ def looked_up(whole: Fixture, embedded: Mapping[str, bool], case: str) -> dict[s
     if embedded.get("token_type"):
         ids["token_type"] = token_types(whole, case) * embedded.get("token_type_ids", False)
     return ids
+
+
+def embedding_upstream(whole: Fixture, embedded: Mapping[str, bool]) -> np.ndarray:
+    """The gradient of the embeddings' output: none where a model may rightly take a row for padding."""
+    assert whole.tokens is not None
+    pad = whole.config.pad_token_id
+    counted = (whole.mask == 1) & (whole.tokens.input_ids != pad)
+    if embedded.get("given_positions"):  # They start at 0, and RoBERTa's table has a padding row.
+        counted &= whole.tokens.position_ids > max(1, pad)
+    return whole.output_gradient * counted[:, :, None]
+
+
+def pooler_upstream(whole: Fixture) -> np.ndarray:
+    return whole.output_gradient[:, 0] * (whole.mask[:, :1] == 1)

@@ -71,6 +71,14 @@ BACKWARD_ORDER = (
     "encoder.input",
 )
 
+# A whole model's, each end from an upstream gradient of its own.
+END_GRADIENTS = (
+    *_parameters("pooler"),
+    "pooler.input",
+    *_parameters("embeddings.norm"),
+    *(f"embeddings.{table}.weight" for table in ("word", "position", "token_type")),
+)
+
 # Steps of the oracle that no target shows. A known fault can sit at one.
 UNSEEN = frozenset(
     {f"{block}.{step}" for block in ("attention", "ffn") for step in ("projection", "skip", "branch")}
@@ -79,7 +87,7 @@ UNSEEN = frozenset(
 
 _POSITIONS = {
     FORWARD: {name: index for index, name in enumerate(FORWARD_ORDER)},
-    BACKWARD: {name: index for index, name in enumerate(BACKWARD_ORDER)},
+    BACKWARD: {name: index for index, name in enumerate(BACKWARD_ORDER + END_GRADIENTS)},
 }
 
 

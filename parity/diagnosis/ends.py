@@ -13,12 +13,14 @@ from bert_parity.parity.diagnosis.inquiry import UNEXPLAINED, non_finite
 from bert_parity.parity.diagnosis.signatures import dropout_scale
 from bert_parity.parity.ends import looked_up
 from bert_parity.parity.oracle.arithmetic import Exact, Honest
+from bert_parity.parity.oracle.ends import embed, pool
 from bert_parity.parity.oracle.model import Oracle
 from bert_parity.parity.results import Finding
-from bert_parity.parity.tensors import CHAIN, FORWARD, UNTYPED, Key
+from bert_parity.parity.tensors import BACKWARD, CHAIN, EMBEDDINGS, FORWARD, UNTYPED, Key
 from bert_parity.parity.trace import Tensors
 from bert_parity.parity.verdict.allowance import expect
 from bert_parity.parity.verdict.comparison import Comparison, Expected, root_mean_square
+from bert_parity.parity.verdict.ends import of_embeddings, of_pooler
 
 Replay = Callable[..., np.ndarray]  # Of an arithmetic, and of keywords that change the computation.
 
@@ -36,23 +38,23 @@ class _Suspect(NamedTuple):
 
 
 def explain_end(oracle: Oracle, trace: Tensors, failures: Sequence[Comparison]) -> list[Finding]:
-    """`failures` are those of one of the two tensors, and the oracle's fixture has embeddings."""
-    failure = min(failures, key=lambda item: item.case != CHAIN)
-    if failure.difference is None:
+    """`failures` are those of one end, in their order, and the oracle's fixture has embeddings."""
+    if failures[0].key.layer != EMBEDDINGS:
+        failures = _poolers_own(oracle, trace, failures)
+    if not failures or failures[0].difference is None:
         return []
+    if failures[0].key.direction == BACKWARD:
+        return [_explain_gradients(oracle, trace, failures)]
+    failure = min(failures, key=lambda item: (item.key.order, item.case != CHAIN))
     key, seen = failure.key, upload(trace.read(failure.case, failure.key), np)
     if key.name == "pooler.output":
-        given = upload(trace.read(CHAIN, Key(oracle.depth - 1, FORWARD, "encoder.output")), np)
-        right: Replay = partial(_pool, oracle, given)
-        alone = Expected(right(Exact()), failure.allowance, failure.magnitude)
-        if not np.isfinite(given).all() or alone.compare(CHAIN, key, seen).passed:
-            return []  # It only passed on the encoder's error.
+        right: Replay = partial(pool, oracle, output=_encoders_output(oracle, trace))
         suspects = _pooler_suspects(oracle, right)
     else:
         ids = looked_up(oracle.fixture, trace.header.embedded, failure.case)
         right = partial(_embed, oracle, ids=ids)
         suspects = _embedding_suspects(oracle, right, ids, seen, failure.case)
-    if failure.difference.non_finite:
+    if failure.difference and failure.difference.non_finite:
         return [non_finite(key)]
     error = root_mean_square(seen - right(Exact()))
     for cause, detail, replay, remedy in suspects:
@@ -60,6 +62,49 @@ def explain_end(oracle: Oracle, trace: Tensors, failures: Sequence[Comparison]) 
         if left.passed and left.error <= _LEFT * error:
             return [Finding(key, cause, detail, remedy or (KNOWN[cause].remedy if cause else ""))]
     return [Finding(key, None, UNEXPLAINED)]
+
+
+def _encoders_output(oracle: Oracle, trace: Tensors) -> np.ndarray:
+    return upload(trace.read(CHAIN, Key(oracle.depth - 1, FORWARD, "encoder.output")), np)
+
+
+def _alone(oracle: Oracle, trace: Tensors, layer: int) -> dict[Key, Expected]:
+    """What is expected of an end, on the input that it had in the trace."""
+    if layer == EMBEDDINGS:
+        return of_embeddings(oracle, trace.header.embedded, CHAIN, backward=True)
+    output = _encoders_output(oracle, trace)
+    return of_pooler(oracle, output, output, backward=True) if np.isfinite(output).all() else {}
+
+
+def _poolers_own(oracle: Oracle, trace: Tensors, failures: Sequence[Comparison]) -> list[Comparison]:
+    """Without those in which it only passed on the encoder's error."""
+    alone = _alone(oracle, trace, oracle.depth)
+    return [item for item in failures if item.key in alone and not _fits(trace, item, alone[item.key].value)]
+
+
+def _fits(trace: Tensors, failure: Comparison, value: np.ndarray, factor: float = 1.0) -> bool:
+    expected = Expected(value * factor, failure.allowance.scaled(abs(factor)), failure.magnitude)
+    return expected.compare(CHAIN, failure.key, trace.read(CHAIN, failure.key)).passed
+
+
+def _explain_gradients(oracle: Oracle, trace: Tensors, failures: Sequence[Comparison]) -> Finding:
+    """A factor is named only if it mends all of the end's wrong gradients."""
+    first = failures[0]
+    key, seen = first.key, upload(trace.read(CHAIN, first.key), np)
+    if first.difference and first.difference.non_finite:
+        return non_finite(key)
+    if not seen.any():
+        remedy = "Remove what stops the gradient, such as detach or no_grad, or freeze the parameter"
+        return Finding(key, None, f"No gradient reaches {key.name}", remedy)
+    alone = _alone(oracle, trace, key.layer)
+    if all(item.key in alone and item.difference for item in failures):
+        right = alone[key].value
+        for factor in roundings(float(np.vdot(seen, right) / np.vdot(right, right))):
+            clear = root_mean_square(seen - factor * right) <= _LEFT * first.error
+            if clear and all(_fits(trace, item, alone[item.key].value, factor) for item in failures):
+                detail = f"The gradient of {key.name} is {factor:.4g} times what it should be"
+                return Finding(key, "gradient-scale", detail, KNOWN["gradient-scale"].remedy)
+    return Finding(key, None, UNEXPLAINED)
 
 
 def _embed(
@@ -70,19 +115,7 @@ def _embed(
     eps: float | None = None,
     factor: np.ndarray | float = 1.0,
 ) -> np.ndarray:
-    embedded = oracle.embed(ids, {**oracle.fixture.outer_weights, **(weights or {})}, count, eps)
-    return count.rounded(embedded * np.asarray(factor, count.dtype))
-
-
-def _pool(
-    oracle: Oracle,
-    output: np.ndarray,
-    count: Exact,
-    weights: dict[str, np.ndarray] | None = None,
-    activation: Callable[[np.ndarray], np.ndarray] | None = None,
-) -> np.ndarray:
-    changed = {**oracle.fixture.outer_weights, **(weights or {})}
-    return oracle.pool(output.astype(count.dtype), changed, count, activation)
+    return count.rounded(embed(oracle, count, ids, weights, eps) * np.asarray(factor, count.dtype))
 
 
 def _embedding_suspects(

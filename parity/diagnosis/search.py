@@ -82,10 +82,7 @@ class _Diagnosis:
             if not any(key.layer in layers for key in misloaded):
                 findings += self._in_segment(layers)
         for layer in {EMBEDDINGS, self._oracle.depth} - {key.layer for key in misloaded}:
-            # A reference model also judges these on the probe, whose ids and weights are not the fixture's.
-            if failures := [
-                item for item in self._failures if item.key.layer == layer and item.case != PROBE
-            ]:
+            if failures := [item for item in self._failures if item.key.layer == layer]:
                 whole = replace(self._oracle, fixture=with_embeddings(self._oracle.fixture))
                 findings += explain_end(whole, self._trace, failures)
         first = self._failures[0].key

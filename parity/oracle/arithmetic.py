@@ -7,7 +7,7 @@ from types import ModuleType
 import numpy as np
 
 from bert_parity.fixtures import draws
-from bert_parity.parity.arrays import Array, module_of, round_to, unit_roundoff
+from bert_parity.parity.arrays import Array, cast, module_of, round_to, unit_roundoff
 
 # Adding n terms of random sign one after another, the worst order in real use, leaves a relative error
 # of about this many unit roundoffs times sqrt(n).
@@ -38,6 +38,13 @@ class Exact:
     def total(self, rows: Array) -> Array:
         """The sum over all tokens."""
         return rows.sum(axis=0)
+
+    def totals(self, rows: np.ndarray, groups: np.ndarray) -> np.ndarray:
+        """The sum of each group's rows, one after another. Groups are numbered from 0."""
+        sums = np.zeros((groups.max() + 1, rows.shape[1]), rows.dtype)
+        for group, row in zip(groups, rows, strict=True):
+            sums[group] += row
+        return sums
 
     def step(self, value: Array) -> Array:
         """1 above zero and 0 below: the slope of ReLU."""
@@ -81,6 +88,10 @@ class Honest(Exact):
 
     def total(self, rows: Array) -> Array:
         return self._accumulated(rows.sum(axis=0), SEQUENTIAL_SUM * math.sqrt(len(rows)))
+
+    def totals(self, rows: np.ndarray, groups: np.ndarray) -> np.ndarray:
+        # Frameworks add into an embedding table's gradient in its own dtype.
+        return super().totals(cast(rows, self._tested), groups).astype(self.dtype)
 
     def step(self, value: Array) -> Array:
         # Rounding can put a value this close to zero on either side, and one run would rarely show that.

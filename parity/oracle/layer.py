@@ -157,10 +157,7 @@ class Layer:
         self._back(f"{module}.weight", self.arithmetic.total(dy * unit))
         self._back(f"{module}.bias", self.arithmetic.total(dy))
         dunit = dy * self.weights[f"{module}.weight"]
-        along = (dunit * unit).mean(axis=-1, keepdims=True)
-        return self.arithmetic.rounded(
-            (dunit - dunit.mean(axis=-1, keepdims=True) - unit * along) / deviation
-        )
+        return self.arithmetic.rounded(standardise_backward(dunit, unit, deviation))
 
     def _dense_backward(self, module: str, dy: Array, saved: Saved) -> Array:
         self._back(f"{module}.weight", self.arithmetic.product("dw", dy.T, saved[module]))
@@ -203,3 +200,8 @@ def standardise(x: Array, eps: float) -> tuple[Array, Array]:
     centred = x - x.mean(axis=-1, keepdims=True)
     deviation = module_of(x).sqrt((centred * centred).mean(axis=-1, keepdims=True) + eps)
     return centred / deviation, deviation
+
+
+def standardise_backward(dunit: Array, unit: Array, deviation: Array) -> Array:
+    along = (dunit * unit).mean(axis=-1, keepdims=True)
+    return (dunit - dunit.mean(axis=-1, keepdims=True) - unit * along) / deviation

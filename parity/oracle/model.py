@@ -1,7 +1,7 @@
-"""The oracle on a fixture: its layers, embeddings and pooler, from values rounded to the tested dtype."""
+"""The oracle on a fixture: its layers, from values rounded to the tested dtype."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from types import ModuleType
 
@@ -10,8 +10,8 @@ import numpy as np
 from bert_parity.fixtures.fixture import Fixture
 from bert_parity.kernels import dropout
 from bert_parity.parity.arrays import Array, round_to, upload
-from bert_parity.parity.oracle.arithmetic import Exact, Honest
-from bert_parity.parity.oracle.layer import Layer, Masks, standardise
+from bert_parity.parity.oracle.arithmetic import Honest
+from bert_parity.parity.oracle.layer import Layer, Masks
 
 NORMS = ("attention_norm", "ffn_norm")
 
@@ -69,38 +69,6 @@ class Oracle:
         for index in range(self.depth):
             x, _ = self.layer(index).forward(x)
         return x
-
-    def embed(
-        self,
-        ids: Mapping[str, np.ndarray],
-        weights: Mapping[str, np.ndarray],
-        count: Exact,
-        eps: float | None = None,
-    ) -> Array:
-        """LayerNorm of the sum of the rows that `ids` picks from each table, such as "word"."""
-        total = 0
-        for table, rows in ids.items():
-            picked = weights[f"embeddings.{table}.weight"][rows[self.fixture.mask == 1]]
-            total = count.rounded(total + self.given(picked).astype(count.dtype))
-        unit, _ = standardise(total, self.fixture.config.layer_norm_eps if eps is None else eps)
-        gain, bias = (self.given(weights[f"embeddings.norm.{kind}"]) for kind in ("weight", "bias"))
-        return count.rounded(unit * gain + bias)
-
-    def pool(
-        self,
-        output: Array,
-        weights: Mapping[str, np.ndarray],
-        count: Exact,
-        activation: Callable[[Array], Array] | None = None,
-    ) -> Array:
-        """tanh(x W + b) of position 0, for the sequences in which that is a real token."""
-        lengths = self.fixture.lengths
-        first = self.xp.asarray((np.cumsum(lengths) - lengths)[self.fixture.mask[:, 0] == 1])
-        weight, bias = (
-            self.given(weights[f"pooler.{kind}"]).astype(count.dtype) for kind in ("weight", "bias")
-        )
-        dense = count.rounded(count.product("pooler", output[first], weight.T) + bias)
-        return count.rounded((activation or self.xp.tanh)(dense))
 
     def _masks(self, layer: int, lengths: Mapping[int, int]) -> Masks:
         config, key, p, xp = self.fixture.config, self.dropout_key, self.dropout, self.xp

@@ -73,6 +73,10 @@ class Framework(ABC):
     def backward(self, outputs: Sequence[Tensor], gradients: Sequence[Tensor]) -> None: ...
 
     @abstractmethod
+    def gradient(self, parameter: Tensor) -> np.ndarray | None:
+        """Dense, even if it is held as an embedding table's few rows; None if none reached it."""
+
+    @abstractmethod
     def clear_gradient(self, parameter: Tensor) -> None: ...
 
     @abstractmethod

@@ -47,6 +47,9 @@ class Model(Protocol):
     def run(self, run: Run, names: ParameterMap) -> np.ndarray:
         """Record everything but the parameters' gradients, and return the output's real rows."""
 
+    def differentiate_ends(self, run: Run, names: ParameterMap) -> None:
+        """Send a gradient through the embeddings and one through the pooler, if the model has them."""
+
 
 class StaticModel:
     """Paddle's Program and Executor, around the fused encoder."""
@@ -98,6 +101,9 @@ class StaticModel:
             run.put(Key(0, BACKWARD, "encoder.input"), real(dx))
         return rows
 
+    def differentiate_ends(self, run: Run, names: ParameterMap) -> None:
+        """It has neither."""
+
 
 class DynamicModel:
     """A `torch.nn.Module` or a `paddle.nn.Layer`."""
@@ -138,13 +144,11 @@ class DynamicModel:
         return [self.framework.array(item) for item in self.framework.stray_tensors(self._modules[path])]
 
     def gradient(self, name: str) -> np.ndarray | None:
-        gradient = self.parameters[name].grad
-        return None if gradient is None else self.framework.array(gradient)
+        return self.framework.gradient(self.parameters[name])
 
     def run(self, run: Run, names: ParameterMap) -> np.ndarray:
         framework, fixture = self.framework, run.fixture
-        for parameter in self.parameters.values():
-            framework.clear_gradient(parameter)
+        self._clear_gradients()
         arrangements = Arrangements(fixture.mask)
         observer = Observer(framework, run, arrangements)
         hidden = framework.tensor(run.given(fixture.hidden_states), run.backward)
@@ -175,6 +179,25 @@ class DynamicModel:
         self.uncertain |= observer.uncertain
         return rows
 
+    def differentiate_ends(self, run: Run, names: ParameterMap) -> None:
+        if self.embedded:
+            self._clear_gradients()
+            whole = WholeModel(self.framework, self._modules, names, run)
+            with self.framework.gradients_enabled(True):
+                whole.differentiate(self._mask(run, "keep")[1], self.embedded)
+            self.not_checked += whole.not_checked
+
+    def _clear_gradients(self) -> None:
+        for parameter in self.parameters.values():
+            self.framework.clear_gradient(parameter)
+
+    def _mask(self, run: Run, usual: str) -> tuple[str, Tensor]:
+        """With the name of its convention."""
+        chosen = run.job.settings.mask
+        convention = usual if chosen == "auto" or self._built_in else chosen
+        mask = calling.mask_array(run.fixture.mask, convention, run.job.compute_dtype)
+        return convention, self.framework.tensor(mask)
+
     def _backward(self, run: Run, hidden: Tensor, output: Tensor, upstream: np.ndarray) -> None:
         framework, fixture = self.framework, run.fixture
         run.differentiated.update(range(run.depth))
@@ -198,13 +221,11 @@ class DynamicModel:
             self.framework.backward(*zip(*pairs.values(), strict=True))
 
     def forward(self, run: Run, names: ParameterMap, hidden: Tensor) -> Tensor:
-        framework, fixture, settings = self.framework, run.fixture, run.job.settings
+        framework, fixture = self.framework, run.fixture
         whole = names.module_path(None, "embeddings.word") is not None
         stock = None if whole else framework.stock_call(self.module)
-        convention, call = stock or ("keep", self.module)
-        if settings.mask != "auto" and not self._built_in:
-            convention = settings.mask
-        mask = framework.tensor(calling.mask_array(fixture.mask, convention, run.job.compute_dtype))
+        usual, call = stock or ("keep", self.module)
+        convention, mask = self._mask(run, usual)
         try:
             if whole:
                 model = WholeModel(framework, self._modules, names, run)

@@ -118,6 +118,16 @@ class Side(Framework):
     def backward(self, outputs: Sequence[Tensor], gradients: Sequence[Tensor]) -> None:
         paddle.autograd.backward(list(outputs), list(gradients))
 
+    def gradient(self, parameter: Tensor) -> np.ndarray | None:
+        if (gradient := parameter.grad) is None:
+            return None
+        if not gradient.is_selected_rows():
+            return self.array(gradient)
+        rows = self.array(gradient)
+        dense = np.zeros(parameter.shape, rows.dtype)
+        np.add.at(dense, gradient.rows(), rows)
+        return dense
+
     def clear_gradient(self, parameter: Tensor) -> None:
         if parameter.grad is not None:
             parameter.clear_gradient(False)

@@ -92,6 +92,9 @@ def _record_runs(
     parameters.record_differing(fixture, writer)
     if chain.backward:
         parameters.record_initial(writer)
+        ends = replace(chain, differentiated=set())
+        model.differentiate_ends(ends, parameters.names)
+        parameters.record_gradients(ends)
     if not target.built_in and not settings.dropout:
         # With dropout off, so that even a mask that is the same each time shows. Without gradients that
         # would take PyTorch off its fast paths, and so change the bits.

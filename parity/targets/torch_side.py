@@ -96,6 +96,9 @@ class Side(Framework):
     def backward(self, outputs: Sequence[Tensor], gradients: Sequence[Tensor]) -> None:
         torch.autograd.backward(outputs, gradients)
 
+    def gradient(self, parameter: Tensor) -> np.ndarray | None:
+        return None if parameter.grad is None else self.array(parameter.grad.to_dense())
+
     def clear_gradient(self, parameter: Tensor) -> None:
         parameter.grad = None
 

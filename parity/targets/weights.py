@@ -52,10 +52,11 @@ class Parameters:
         )
         self.extra = _extra_keys(extra, [self.names.layer_path(layer) for layer in range(self._depth)])
         self._initial: dict[str, np.ndarray] = {}
+        self._reached: set[str] = set()  # Extra parameters that have had a gradient.
 
     @property
     def frozen(self) -> list[str]:
-        return [name for name in self._encoder_names() if self._model.is_frozen(name)]
+        return [item.name for item in self.names.bindings if self._model.is_frozen(item.name)]
 
     def remember_initial(self) -> None:
         self._initial = {name: self._model.get_parameter(name) for name in self._encoder_names()}
@@ -97,8 +98,10 @@ class Parameters:
                 if gradient is not None or not run.has(keys[name]):
                     run.put(keys[name], array)
         for name, key in self.extra.items():
-            if run.feeds is None and not self._model.is_frozen(name):
-                array = np.atleast_1d(self._or_zeros(run, name, self._model.gradient(name)))
+            if run.feeds is None and not self._model.is_frozen(name) and name not in self._reached:
+                if (gradient := self._model.gradient(name)) is not None:
+                    self._reached.add(name)
+                array = np.atleast_1d(self._or_zeros(run, name, gradient))
                 run.put(key, array.T if self._model.is_stored_in_out(name) else array)
 
     def record_initial(self, writer: TraceWriter) -> None:

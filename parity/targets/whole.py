@@ -8,17 +8,20 @@ from typing import Any
 
 import numpy as np
 
+from bert_parity.fixtures.checkpoint import ROBERTA_TYPES
 from bert_parity.fixtures.errors import InputError, first_line
 from bert_parity.fixtures.parameter_map import ParameterMap
-from bert_parity.parity.ends import TOKEN_TYPES, token_types
+from bert_parity.parity.ends import TOKEN_TYPES, embedding_upstream, pooler_upstream, token_types
 from bert_parity.parity.probes import with_embeddings
 from bert_parity.parity.targets import calling
 from bert_parity.parity.targets.framework import Framework, Module, Tensor
 from bert_parity.parity.targets.observer import intercepted
 from bert_parity.parity.targets.recording import Run
-from bert_parity.parity.tensors import CHAIN, EMBEDDINGS, FORWARD, SEGMENTED, UNTYPED, Key
+from bert_parity.parity.targets.rows import Arrangements
+from bert_parity.parity.tensors import BACKWARD, CHAIN, EMBEDDINGS, FORWARD, SEGMENTED, UNTYPED, Key
 
 _EMBEDDED = Key(EMBEDDINGS, FORWARD, "embeddings.output")
+_ROBERTAS = "|".join(name.replace("-", "") for name in ROBERTA_TYPES)  # As in the names of their classes.
 
 
 class _Enough(BaseException):
@@ -44,11 +47,12 @@ class WholeModel:
 
     def __call__(self, hidden: Tensor, mask: Tensor) -> Any:
         """The embeddings' output is recorded and then replaced: every target's encoder starts alike."""
-        with self._embeddings_replaced(self._run, lambda: hidden):
+        with self._embeddings_replaced(self._run, lambda _: hidden):
             result = self._call(mask, token_types(self._whole, CHAIN))
         self.embedded = {
             "token_type": self._should_add_token_types(),
             "token_type_ids": self._arguments.takes("token_type_ids"),
+            "given_positions": self._counts_like_roberta(),
             "pooler": self._record_pooler(result),
         }
         if self._counts_like_roberta():
@@ -56,6 +60,45 @@ class WholeModel:
         if self._run.case == CHAIN:
             self._try_other_token_types(mask)
         return result
+
+    def differentiate(self, mask: Tensor, embedded: Mapping[str, bool]) -> None:
+        """Another call, after which the parameters at both ends hold their gradients."""
+        framework, run, outputs = self._framework, self._run, []
+        hidden = framework.tensor(run.given(run.fixture.hidden_states), differentiable=True)
+
+        def replacement(output: Tensor) -> Tensor:
+            outputs.append(output)
+            return hidden.clone()
+
+        with self._embeddings_replaced(replace(run, case=None), replacement):
+            result = self._call(mask, token_types(self._whole, CHAIN))
+        self._send(outputs[-1], embedding_upstream(self._whole, embedded))
+        run.differentiated.add(EMBEDDINGS)
+        if embedded["pooler"]:
+            self._differentiate_pooler(result, hidden)
+            run.differentiated.add(run.depth)
+
+    def _differentiate_pooler(self, result: Any, hidden: Tensor) -> None:
+        framework, run, arrived = self._framework, self._run, []
+        mask, shape = run.fixture.mask, run.fixture.hidden_states.shape
+        output = calling.hidden_output(framework, result, shape, int(mask.sum()))
+        if framework.is_differentiable(output):
+            output.register_hook(lambda gradient: arrived.append(framework.array(gradient)))
+        self._send(calling.pooled_output(framework, result, shape), pooler_upstream(self._whole))
+        if not arrived and hidden.grad is not None:
+            self.not_checked.append("the gradient of the pooler's input, which is not the returned output")
+            return
+        gradient = arrived[0] if arrived else run.given(np.zeros(shape, np.float32))
+        arrangement = Arrangements(mask).of(gradient.shape)
+        assert arrangement is not None
+        run.put(Key(run.depth, BACKWARD, "pooler.input"), arrangement.real(gradient))
+
+    def _send(self, output: Tensor, gradient: np.ndarray) -> None:
+        framework = self._framework
+        if framework.is_differentiable(output):
+            like = framework.array(output)
+            given = self._run.given(gradient).astype(like.dtype).reshape(like.shape)
+            framework.backward([output], [framework.tensor(given)])
 
     def _call(self, mask: Tensor, types: np.ndarray | None) -> Any:
         tokens = self._whole.tokens
@@ -71,7 +114,7 @@ class WholeModel:
         if not self._generated or self._run.job.variant or not self._arguments.takes("position_ids"):
             return False
         table = self._modules.get(self._names.module_path(None, "embeddings.position") or "")
-        return getattr(table, "padding_idx", None) is not None or self._is_named("roberta|camembert|data2vec")
+        return getattr(table, "padding_idx", None) is not None or self._is_named(_ROBERTAS)
 
     def _should_add_token_types(self) -> bool:
         if self._has("embeddings.token_type"):
@@ -114,14 +157,14 @@ class WholeModel:
                 self.not_checked.append(f"a call without token types, which raised: {first_line(error)}")
 
     def _embed(self, case: str, mask: Tensor, types: np.ndarray | None) -> None:
-        def stop() -> Tensor:
+        def stop(_: Tensor) -> Tensor:
             raise _Enough
 
         with contextlib.suppress(_Enough), self._embeddings_replaced(replace(self._run, case=case), stop):
             self._call(mask, types)
 
     @contextlib.contextmanager
-    def _embeddings_replaced(self, run: Run, replacement: Callable[[], Tensor]) -> Iterator[None]:
+    def _embeddings_replaced(self, run: Run, replacement: Callable[[Tensor], Tensor]) -> Iterator[None]:
         framework, seen = self._framework, []
 
         def around(call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -131,7 +174,7 @@ class WholeModel:
             seen.append(True)
             rows = framework.array(embedded)[run.fixture.mask == 1]
             run.put(_EMBEDDED, rows)
-            return replacement()
+            return replacement(embedded)
 
         word = self._names.module_path(None, "embeddings.word") or ""
         paths = dict.fromkeys((word.rpartition(".")[0], self._names.module_path(None, "embeddings.norm")))

@@ -31,6 +31,8 @@ _TERMS = {
     "ffn_in": ("ffn.preactivation", "attention.norm"),
     "ffn_out": ("ffn.residual", "ffn.activation"),
     "ffn_norm": ("output", "ffn.residual"),
+    "embeddings.norm": ("embeddings.output", "embeddings.sum"),
+    "pooler": ("pooler.preactivation", "pooler.input"),
 }
 
 
@@ -56,8 +58,8 @@ def expect_in_layer(
 
     `exact` has the layer's tensors, and `earlier` what was measured of those that come before this one.
     """
-    module, _, kind = key.name.partition(".")
-    if key.direction != BACKWARD or module not in _TERMS:
+    module, _, kind = key.name.rpartition(".")
+    if key.direction != BACKWARD or module not in _TERMS or kind not in ("weight", "bias"):
         return expect(exact[key], honest, dtype)
     factors = [key._replace(name=_TERMS[module][0]), Key(key.layer, FORWARD, _TERMS[module][1])]
     factors = factors[: 1 if kind == "bias" else 2]

@@ -1,7 +1,8 @@
-"""A floor under the allowances that a user's reference model gives in float32.
+"""A floor under the allowances that a user's reference model gives.
 
-There, correct implementations differ several times over in how exact they are: in the order of their sums,
-their erf and their softmax's gradient. A reference that happens to be among the best would fail the others.
+In float32, correct implementations differ several times over in how exact they are: in the order of their
+sums, their erf and their softmax's gradient. A reference that happens to be among the best would fail the
+others. In half precision that holds only for the embeddings, whose gradients may be running sums.
 """
 
 import contextlib
@@ -12,7 +13,7 @@ from dataclasses import replace
 import numpy as np
 
 from bert_parity.fixtures.errors import InputError
-from bert_parity.parity.tensors import Key
+from bert_parity.parity.tensors import CHAIN, Key
 from bert_parity.parity.trace import Tensors
 from bert_parity.parity.verdict.comparison import Allowance
 from bert_parity.parity.verdict.yardsticks import Expectations, Yardstick
@@ -28,16 +29,20 @@ class FlooredYardstick:
 
     def __init__(self, model: Yardstick, oracle: Yardstick, trace: Tensors) -> None:
         self._model, self._oracle, self._trace = model, oracle, trace
+        self._in_layers = trace.header.dtype == "float32"
 
     def feeds(self) -> Iterator[tuple[Key, np.ndarray]]:
         return self._model.feeds()
 
     def stack(self, case: str) -> Iterator[Expectations]:
-        floors = _floors(self._oracle.stack(case))
+        floors = _floors(self._oracle.stack(case) if self._in_layers else ())
+        if case == CHAIN and self._trace.header.embedded:
+            floors |= _floors([self._oracle.ends(self._trace, case)])
         return (_raised(expectations, floors) for expectations in self._model.stack(case))
 
     def isolated(self, layer: int, traces: Mapping[str, Tensors]) -> Iterator[tuple[Expectations, list[str]]]:
-        floors = _floors(found for found, _ in self._oracle.isolated(layer, {"": self._trace}))
+        alone = self._oracle.isolated(layer, {"": self._trace}) if self._in_layers else ()
+        floors = _floors(found for found, _ in alone)
         for expectations, names in self._model.isolated(layer, traces):
             yield _raised(expectations, floors), names
 

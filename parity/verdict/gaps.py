@@ -1,5 +1,7 @@
 """What a check did not check."""
 
+from collections.abc import Iterator
+
 from bert_parity.fixtures.errors import some_of
 from bert_parity.fixtures.fixture import Fixture
 from bert_parity.parity.settings import Settings
@@ -55,13 +57,7 @@ def of_target(header: Header, judgement: Judgement, depth: int, settings: Settin
     alone = {item.key.layer for item in judgement.comparisons if item.case == ISOLATED}
     if depth > 1 and (bound := [str(layer) for layer in range(depth) if layer not in alone]):
         notes.append(f"layer {some_of(bound)} apart from the others")
-    if header.embedded:
-        shown = (
-            ["embeddings.output", "pooler.output"] if header.embedded.get("pooler") else ["embeddings.output"]
-        )
-        if unmatched := [name for name in shown if name not in seen]:
-            notes.append(f"{' and '.join(unmatched)}, which the reference does not show")
-        notes.append("the gradients of the embeddings and the pooler")
+    notes += _of_ends(header, judgement) if header.embedded else []
     tight = {
         item.key for item in judgement.comparisons if (item.allowance.rms or 0) <= _LOOSE * item.magnitude
     }
@@ -70,6 +66,15 @@ def of_target(header: Header, judgement: Judgement, depth: int, settings: Settin
         first = min(loose, key=lambda key: key.order)
         notes.append(f"small faults in {len(loose)} tensors that are mostly rounding error, such as {first}")
     return notes
+
+
+def _of_ends(header: Header, judgement: Judgement) -> Iterator[str]:
+    compared = {(item.key.name.partition(".")[0], item.key.direction) for item in judgement.comparisons}
+    for end in ("embeddings", "pooler") if header.embedded.get("pooler") else ("embeddings",):
+        if (end, FORWARD) not in compared:
+            yield f"{end}.output, which the reference does not show"
+        elif (end, BACKWARD) not in compared and not header.forward_only:
+            yield f"the gradients of the {end}"
 
 
 def essential(header: Header, judgement: Judgement, depth: int) -> str | None:

@@ -10,8 +10,6 @@ import numpy as np
 
 from bert_parity.fixtures.errors import InputError
 from bert_parity.parity.arrays import Array, cast, download, release_memory, upload
-from bert_parity.parity.ends import looked_up
-from bert_parity.parity.oracle.arithmetic import Exact, Honest
 from bert_parity.parity.oracle.layer import Layer
 from bert_parity.parity.oracle.model import Oracle
 from bert_parity.parity.probes import probe_fixture, with_embeddings
@@ -25,8 +23,9 @@ from bert_parity.parity.tensors import (
     Key,
 )
 from bert_parity.parity.trace import PADDING, Tensors, layer_gradient, layer_input
-from bert_parity.parity.verdict.allowance import expect, expect_in_layer
+from bert_parity.parity.verdict.allowance import expect_in_layer
 from bert_parity.parity.verdict.comparison import Expected
+from bert_parity.parity.verdict.ends import of_embeddings, of_pooler
 
 Expectations = dict[Key, Expected]
 
@@ -42,7 +41,7 @@ class Yardstick(Protocol):
         """One layer alone, with the names of the traces to which that applies."""
 
     def ends(self, trace: Tensors, case: str) -> Expectations:
-        """The embeddings and the pooler of a whole model. Ask once the CHAIN is done."""
+        """The embeddings of a whole model and, once the CHAIN is done, its pooler."""
 
 
 @dataclass(frozen=True)
@@ -94,18 +93,12 @@ class OracleYardstick:
                 yield expectations, names
 
     def ends(self, trace: Tensors, case: str) -> Expectations:
-        assert self._output is not None
-        used = trace.header.embedded
-        oracle = replace(self._oracle, fixture=with_embeddings(self._oracle.fixture))
-        ids, weights = looked_up(oracle.fixture, used, case), oracle.fixture.outer_weights
-        exact, honest = Exact(), Honest(oracle.dtype)
-        embedded = oracle.embed(ids, weights, exact), oracle.embed(ids, weights, honest)
-        expectations = {Key(EMBEDDINGS, FORWARD, "embeddings.output"): expect(*embedded, oracle.dtype)}
-        if case == CHAIN and used.get("pooler") and oracle.fixture.mask[:, 0].any():
-            pooled = oracle.pool(self._output.exact, weights, exact)
-            expectations[Key(oracle.depth, FORWARD, "pooler.output")] = expect(
-                pooled, oracle.pool(self._output.honest, weights, honest), oracle.dtype
-            )
+        oracle = replace(self._oracle, fixture=with_embeddings(self._oracle.fixture), xp=np)
+        embedded, backward = trace.header.embedded, case == CHAIN and not self._forward_only
+        expectations = of_embeddings(oracle, embedded, case, backward)
+        if case == CHAIN and self._output and embedded.get("pooler") and oracle.fixture.mask[:, 0].any():
+            output = download(self._output.exact), download(self._output.honest)
+            expectations |= of_pooler(oracle, *output, backward)
         return expectations
 
     @cached_property
@@ -199,7 +192,9 @@ class ModelYardstick:
                 yield key, cast(self._exact.read(CHAIN, key), self._dtype)
 
     def stack(self, case: str) -> Iterator[Expectations]:
-        for layer in sorted({key.layer for key in self._exact.keys(case)}):
+        # The probe leaves a whole model's ends as they are, so it has nothing new to show of them.
+        keys = [key for key in self._exact.keys(case) if case == CHAIN or key.in_encoder]
+        for layer in sorted({key.layer for key in keys}):
             yield self._expectations(case, case, layer)
 
     def isolated(self, layer: int, traces: Mapping[str, Tensors]) -> Iterator[tuple[Expectations, list[str]]]:

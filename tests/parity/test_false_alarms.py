@@ -35,11 +35,12 @@ def failures_of(result):
     return {(item.key.layer, item.key.name) for item in result.comparisons if not item.passed}
 
 
-def sweep(models, seeds, dtype, device):
+def sweep(models, seeds, dtype, device, embeddings=False):
     worst = dict.fromkeys((model.__name__ for model in models), 0.0)
     failures = []
     for seed in seeds:
-        report = check(*models, dtype=dtype, device=device, seed=seed)
+        fixture = preset_fixture(seed=seed, embeddings=embeddings)
+        report = check(*models, fixture=fixture, dtype=dtype, device=device, seed=seed)
         failures += [] if report.passed else [str(report)]
         worst = {result.name: max(worst[result.name], result.worst_ratio) for result in report.targets}
     print(
@@ -54,6 +55,13 @@ def sweep(models, seeds, dtype, device):
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_pytorch_encoders(device, dtype, part):
     sweep(torch_models(), SEEDS[part::PARTS], dtype, device)
+
+
+@pytest.mark.parametrize("part", range(PARTS))
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_whole_model_and_its_encoder(transformers, device, dtype, part):
+    sweep([transformers.BertModel], SEEDS[part::PARTS], dtype, device, embeddings=True)
 
 
 @pytest.mark.paddle

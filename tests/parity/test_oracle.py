@@ -10,6 +10,7 @@ from bert_parity.fixtures import BertConfig, generate_fixture
 from bert_parity.kernels import dropout
 from bert_parity.parity.arrays import BFLOAT16, cast, keep_mantissa, round_to, upload
 from bert_parity.parity.oracle.arithmetic import Exact
+from bert_parity.parity.oracle.ends import pool
 from bert_parity.parity.oracle.model import Oracle
 from bert_parity.parity.probes import probe_fixture
 from bert_parity.parity.tensors import BACKWARD, FORWARD, UNSEEN
@@ -121,9 +122,7 @@ def test_output_equals_hugging_faces_own_model_on_real_text(name, pretrained):
     ours = oracle.output()
     # The fixture keeps the embeddings' output in float32, and that rounding is the whole difference.
     np.testing.assert_allclose(ours, theirs.last_hidden_state.numpy()[fixture.mask == 1], rtol=0, atol=5e-6)
-    np.testing.assert_allclose(
-        oracle.pool(ours, fixture.outer_weights, Exact()), theirs.pooler_output, rtol=0, atol=5e-6
-    )
+    np.testing.assert_allclose(pool(oracle, Exact(), ours), theirs.pooler_output, rtol=0, atol=5e-6)
 
 
 def test_the_oracle_imports_none_of_the_kernels_arithmetic():

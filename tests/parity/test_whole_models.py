@@ -8,9 +8,11 @@ from ports import port
 from whole_ports import whole_port
 
 from bert_parity.fixtures import generate_fixture
+from bert_parity.parity.arrays import DTYPES
 from bert_parity.parity.reports.html import web_page
+from bert_parity.parity.tensors import END_GRADIENTS
 
-EMBEDDINGS, POOLER = "embeddings.output", "pooler.output"
+EMBEDDINGS, POOLER, POSITIONS = "embeddings.output", "pooler.output", "embeddings.position.weight"
 
 # Fault: (where it shows, its cause, words of its description).
 FAULTS = {
@@ -30,6 +32,14 @@ FAULTS = {
     "pooler-transposed": (POOLER, "weight-transposed", "pooler.weight"),
     "pooler-no-bias": (POOLER, "bias-missing", "pooler.bias"),
     "second-token": (POOLER, None, "No known fault"),
+    # These have the right outputs.
+    "positions-detached": (POSITIONS, None, "No gradient reaches"),
+    "positions-halved": (POSITIONS, "gradient-scale", "is 0.5 times"),
+    "position-0-fixed": (POSITIONS, None, "No known fault"),
+    "embeddings-doubled": ("embeddings.norm.weight", "gradient-scale", "is 2 times"),
+    "pooler-cut": ("pooler.input", None, "No gradient reaches"),
+    "pooler-third": ("pooler.input", "gradient-scale", "is 0.3333 times"),
+    "straight-through": ("pooler.weight", None, "No known fault"),
 }
 
 
@@ -87,6 +97,28 @@ def test_the_pooler_is_blamed_only_for_a_fault_of_its_own(run):
         relu,
         (POOLER, "bias-missing"),
     ]
+    both = whole_port("torch", "pooler-third", layers={1: "relu"})
+    assert places(run(both)) == [relu, ("pooler.input", "gradient-scale")]
+
+
+def test_every_gradient_at_the_ends_is_compared_though_one_is_sparse(run, framework):
+    report = run(whole_port(framework, "sparse"))
+    assert "gradients" not in gaps(report)
+    assert {item.key.name for item in report.targets[0].comparisons} >= set(END_GRADIENTS)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_padding_row_may_go_without_a_gradient(run, transformers, one_segment, dtype):
+    ids = one_segment.tokens.input_ids.copy()
+    ids[0, 3] = one_segment.config.pad_token_id
+    fixture = dataclasses.replace(one_segment, tokens=dataclasses.replace(one_segment.tokens, input_ids=ids))
+    report = run(
+        transformers.BertModel, whole_port("torch", "positions-halved"), fixture=fixture, dtype=dtype
+    )
+    assert [(item.status, item.cause) for item in report.targets] == [
+        ("passed", None),
+        ("failed", "gradient-scale"),
+    ]
 
 
 @pytest.mark.parametrize(
@@ -135,6 +167,14 @@ def test_a_pass_says_what_the_model_kept_from_the_check(run):
         def forward(self, hidden_states, mask):
             return self.encoder(hidden_states, mask)
 
+    class Frozen(whole_port()):
+        def __init__(self, config):
+            super().__init__(config)
+            self.embeddings.position_embeddings.requires_grad_(False)
+
+    copied = whole_port(returned=lambda hidden, pooled: (hidden.clone(), pooled))
+    assert "frozen parameters: embeddings.position_embeddings.weight" in gaps(run(Frozen))
+    assert "the gradient of the pooler's input" in gaps(run(copied))
     assert "token types other than 0" in gaps(run(Untyped))
     assert "left out: embeddings.word_embeddings.weight" in gaps(run(Encoder))
     assert "without token types, which raised" in gaps(run(whole_port("torch", "untyped-raises")))
@@ -149,12 +189,28 @@ def test_a_reference_judges_the_defaults_too(run, fault):
     assert run(whole_port("torch", fault), reference=whole_port("torch", fault)).passed
 
 
-def test_embeddings_that_differ_from_a_reference_on_the_probe_alone_are_placed(run, one_segment):
+def test_a_reference_judges_the_gradients_of_a_table_that_bert_lacks(run):
+    def build(factor):
+        def model(config):
+            built = whole_port()(config)
+            task = built.embeddings.task = pytest.importorskip("torch").nn.Embedding(1, config.hidden_size)
+            task.weight.register_hook(lambda gradient: gradient * factor)
+            built.embeddings.register_forward_hook(lambda _, inputs, output: output + task.weight)
+            return built
+
+        return model
+
+    right, wrong = run(build(1), build(2), reference=build(1)).targets
+    assert (right.status, wrong.first_divergence.name) == ("passed", "extra.task.weight")
+
+
+def test_a_port_without_token_types_differs_from_its_reference_only_where_there_are_some(run, one_segment):
     class Untyped(whole_port()):
         def forward(self, input_ids, attention_mask):
             return self.compute(input_ids, attention_mask)
 
-    assert places(run(Untyped, reference=whole_port(), fixture=one_segment)) == [(EMBEDDINGS, None)]
+    assert "token types other than 0" in gaps(run(Untyped, reference=whole_port(), fixture=one_segment))
+    assert places(run(Untyped, reference=whole_port())) == [(EMBEDDINGS, None)]
 
 
 def test_roberta_is_given_the_positions_of_generated_ids(run, transformers):
