@@ -48,8 +48,10 @@ def intercepted(framework: Framework, module: Module, around: Around) -> Iterato
         @functools.wraps(method)
         def call(self: Module, /, *args: Any, **kwargs: Any) -> Any:
             nonlocal inside
+            if framework.is_tracing():  # PyTorch 2.11's compiler cannot follow `__get__`.
+                return method(self, *args, **kwargs)
             bound = method.__get__(self, original)  # A compiled `forward` is more than a function.
-            if framework.is_tracing() or inside:
+            if inside:
                 return bound(*args, **kwargs)
             inside = True
             try:

@@ -16,7 +16,8 @@ from bert_parity.parity.arrays import BFLOAT16
 from bert_parity.parity.targets.framework import Framework, Module, Tensor, forward_owner
 
 _ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
-    "gelu_erf": functional.gelu,
+    # The function itself would let inference take the fast path, whose GELU on a GPU is the tanh form.
+    "gelu_erf": partial(functional.gelu, approximate="none"),
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
     "relu": functional.relu,
     "swish": functional.silu,
