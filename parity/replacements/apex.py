@@ -210,7 +210,7 @@ class _Apex(Subject):
             f"backward/{name}": found for name, found in trial.gradients(output, leaves | parameters).items()
         }
         if self.norm_add:
-            with framework.gradients_enabled(False):
+            with framework.running(gradients=False):
                 faint = self._call(trial, module, leaves | {"query": trial.tensor("faint")}, keyed)
             results["forward/faint.output"] = framework.array(faint)
         return results | seeded
@@ -228,7 +228,7 @@ class _Apex(Subject):
     def _seeded(self, trial: Trial, module: Any, parameters: Mapping[str, Any]) -> Arrays:
         """What follows from a seed, which both `impl` must share: weights, dropout and the next number."""
         framework, digest = trial.framework, hashlib.sha256()
-        with framework.prepared(trial.settings.seed), framework.gradients_enabled(False):
+        with framework.prepared(trial.settings.seed), framework.running(gradients=False):
             module.reset_parameters()
             for name in sorted(parameters):
                 digest.update(framework.array(parameters[name]).tobytes())

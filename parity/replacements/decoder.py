@@ -125,7 +125,7 @@ class Decoder(Subject):
         inputs = {
             run: [framework.tensor(x) for x in cast(trial.given[run], trial.settings.dtype)] for run in RUNS
         }
-        with framework.gradients_enabled(False):
+        with framework.running(gradients=False):
             for run in RUNS:
                 target.restart()
                 outputs = self._steps(target.step, inputs[run])

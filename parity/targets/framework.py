@@ -80,7 +80,8 @@ class Framework(ABC):
     def clear_gradient(self, parameter: Tensor) -> None: ...
 
     @abstractmethod
-    def gradients_enabled(self, enabled: bool) -> AbstractContextManager[Any]: ...
+    def running(self, gradients: bool) -> AbstractContextManager[Any]:
+        """For a model's calls: with gradients or without, and as compiled wherever it is."""
 
     @abstractmethod
     def dropout_disabled(self) -> AbstractContextManager[Any]:
@@ -90,7 +91,8 @@ class Framework(ABC):
     def stock_call(self, model: Module) -> tuple[str, Callable[[Tensor, Tensor], Any]] | None:
         """For the framework's own encoder: its mask convention, and how to call it on [B, S, H]."""
 
-    def is_tracing(self) -> bool:
+    @staticmethod
+    def is_tracing() -> bool:
         """Whether a compiler is following the Python code. It must see the model alone, not our watching."""
         return False
 

@@ -157,7 +157,7 @@ class DynamicModel:
             if self.fused
             else observer.attached(self._modules, self.parameters, names)
         )
-        with framework.gradients_enabled(not run.job.settings.forward_only), watching:
+        with framework.running(gradients=not run.job.settings.forward_only), watching:
             # A clone, because a user's model may change its input in place.
             output = self.forward(run, names, hidden if self._built_in else hidden.clone())
             array = framework.array(output)
@@ -183,7 +183,7 @@ class DynamicModel:
         if self.embedded:
             self._clear_gradients()
             whole = WholeModel(self.framework, self._modules, names, run)
-            with self.framework.gradients_enabled(True):
+            with self.framework.running(gradients=True):
                 whole.differentiate(self._mask(run, "keep")[1], self.embedded)
             self.not_checked += whole.not_checked
 

@@ -12,6 +12,7 @@ import numpy as np
 from bert_parity.fixtures.parameter_map import ParameterMap
 from bert_parity.fixtures.parameters import split_name
 from bert_parity.parity.targets.framework import Framework, Module, Tensor
+from bert_parity.parity.targets.interception import Around, intercepted
 from bert_parity.parity.targets.recording import Run
 from bert_parity.parity.targets.rows import Arrangement, Arrangements
 from bert_parity.parity.tensors import BACKWARD, CHAIN, FORWARD, Key
@@ -29,45 +30,6 @@ _INNER = {
     "ffn_norm": ("ffn.residual", "ffn.norm"),
 }
 _WIDE = ("ffn.preactivation", "ffn.activation")
-
-# Called with the module's own call, and its arguments.
-Around = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
-
-
-@contextlib.contextmanager
-def intercepted(framework: Framework, module: Module, around: Around) -> Iterator[None]:
-    """Route a module's calls through `around`.
-
-    The frameworks' hooks would miss a direct call of `forward`, and sit among the user's own hooks, whose
-    effects belong to the module. A subclass sees both kinds of call, from outside.
-    """
-    original: Any = type(module)
-    inside = False
-
-    def routed(method: Any) -> Callable[..., Any]:
-        @functools.wraps(method)
-        def call(self: Module, /, *args: Any, **kwargs: Any) -> Any:
-            nonlocal inside
-            if framework.is_tracing():  # PyTorch 2.11's compiler cannot follow `__get__`.
-                return method(self, *args, **kwargs)
-            bound = method.__get__(self, original)  # A compiled `forward` is more than a function.
-            if inside:
-                return bound(*args, **kwargs)
-            inside = True
-            try:
-                return around(bound, args, kwargs)
-            finally:
-                inside = False
-
-        return call
-
-    methods = {name: getattr(original, name, None) for name in ("__call__", "forward")}
-    members = {name: routed(method) for name, method in methods.items() if callable(method)}
-    object.__setattr__(module, "__class__", type(original.__name__, (original,), members))
-    try:
-        yield
-    finally:
-        object.__setattr__(module, "__class__", original)
 
 
 class Observer:

@@ -133,10 +133,10 @@ class Side(Framework):
             parameter.clear_gradient(False)
 
     @contextlib.contextmanager
-    def gradients_enabled(self, enabled: bool) -> Iterator[None]:
+    def running(self, gradients: bool) -> Iterator[None]:
         with (
-            paddle.set_grad_enabled(enabled),
-            _programs_with_backward() if enabled else contextlib.nullcontext(),
+            paddle.set_grad_enabled(gradients),
+            _programs_with_backward() if gradients else contextlib.nullcontext(),
         ):
             yield
 

@@ -1,6 +1,7 @@
 """PyTorch, and its built-in targets."""
 
 import contextlib
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
@@ -70,7 +71,8 @@ class Side(Framework):
     def children(self, module: Module) -> dict[str, Module]:
         return dict(module._modules.items())
 
-    def is_tracing(self) -> bool:
+    @staticmethod
+    def is_tracing() -> bool:
         return torch.compiler.is_compiling()
 
     def is_tensor(self, value: object) -> bool:
@@ -103,8 +105,10 @@ class Side(Framework):
     def clear_gradient(self, parameter: Tensor) -> None:
         parameter.grad = None
 
-    def gradients_enabled(self, enabled: bool) -> AbstractContextManager[Any]:
-        return torch.set_grad_enabled(enabled)
+    @contextlib.contextmanager
+    def running(self, gradients: bool) -> Iterator[None]:
+        with torch.set_grad_enabled(gradients), _compiling_without_limit():
+            yield
 
     def dropout_disabled(self) -> AbstractContextManager[Any]:
         return _WithoutDropout()
@@ -123,6 +127,13 @@ class Side(Framework):
             return model(hidden.transpose(0, 1), src_key_padding_mask=mask).transpose(0, 1)
 
         return "padding", time_major
+
+
+def _compiling_without_limit() -> AbstractContextManager[Any]:
+    """Past its limits the compiler runs the plain code, which would then be checked in place of its own."""
+    if (compiler := sys.modules.get("torch._dynamo")) is None:
+        return contextlib.nullcontext()
+    return compiler.config.patch(recompile_limit=sys.maxsize, accumulated_recompile_limit=sys.maxsize)
 
 
 class _WithoutDropout(TorchFunctionMode):

@@ -15,7 +15,7 @@ from bert_parity.parity.ends import TOKEN_TYPES, embedding_upstream, pooler_upst
 from bert_parity.parity.probes import with_embeddings
 from bert_parity.parity.targets import calling
 from bert_parity.parity.targets.framework import Framework, Module, Tensor
-from bert_parity.parity.targets.observer import intercepted
+from bert_parity.parity.targets.interception import intercepted
 from bert_parity.parity.targets.recording import Run
 from bert_parity.parity.targets.rows import Arrangements
 from bert_parity.parity.tensors import BACKWARD, CHAIN, EMBEDDINGS, FORWARD, SEGMENTED, UNTYPED, Key

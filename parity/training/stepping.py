@@ -125,7 +125,7 @@ def _dynamic_step(model: DynamicModel, names: ParameterMap, trainer: Trainer, ta
     goal, row_weights = real_rows(goal), real_rows(row_weights)
 
     def step(inputs: np.ndarray) -> float:
-        with framework.gradients_enabled(True):
+        with framework.running(gradients=True):
             with trainer.autocast():
                 output = model.forward(run, names, framework.tensor(inputs))
             loss = squared_error(real_rows(output), goal, row_weights)

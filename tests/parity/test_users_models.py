@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from ports import found, port, torch_encoder
 
-from bert_parity.fixtures import InputError
+from bert_parity.fixtures import InputError, generate_fixture
 from bert_parity.parity import assert_parity
 
 torch = pytest.importorskip("torch")
@@ -74,6 +74,29 @@ def test_a_compiled_model_is_checked_as_compiled(run):
 
     assert run(lambda config: torch.compile(torch_encoder(config), backend=backend, fullgraph=True)).passed
     assert graphs
+
+
+@pytest.mark.parametrize("compilations_allowed", [1, 8])
+def test_no_compiled_layer_falls_back_to_eager_code(run, small, compilations_allowed):
+    """Past its limit, PyTorch's compiler runs the plain code, in which a compiler's fault would not show."""
+    graphs, deep = [], generate_fixture(small.config.replace(num_hidden_layers=10), [20, 7, 13])
+
+    def faulty(graph, inputs):
+        graphs.append(graph)
+        return lambda *given: [output * 1.001 for output in graph(*given)]
+
+    def build(config):
+        encoder = torch_encoder(config)
+        for index, layer in enumerate(encoder.layers):
+            layer.compile(backend=faulty if index == 9 else "eager")
+        return encoder
+
+    torch.compiler.reset()
+    with torch._dynamo.config.patch(recompile_limit=compilations_allowed):
+        assert found(run(build, fixture=deep)) == (None, (9, "output"))
+        needed = len(graphs)
+        assert found(run(build, fixture=deep)) == (None, (9, "output"))
+    assert len(graphs) == needed
 
 
 def test_a_layer_left_in_training_mode_is_named(run):
