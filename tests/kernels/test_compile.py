@@ -1,8 +1,10 @@
 """Every kernel compiles, without a GPU. The programs are those that the ops really ask for."""
 
+import os
 import re
 import shutil
 import subprocess
+import sysconfig
 
 import pytest
 
@@ -37,6 +39,20 @@ def kernels_of(monkeypatch):
         return launched
 
     return collect
+
+
+@pytest.fixture
+def machine_code(tmp_path, monkeypatch):
+    """A program's listing for Hopper, by the tools of the environment or else of a CUDA toolkit."""
+    monkeypatch.setenv("PATH", f"{sysconfig.get_path('platlib')}/nvidia/cu13/bin", prepend=os.pathsep)
+    if not shutil.which("cuobjdump"):
+        pytest.skip("needs cuobjdump")
+
+    def listing(source, *options):
+        (tmp_path / "k.cubin").write_bytes(compiler.cached_cubin(source, "sm_90a"))
+        return subprocess.check_output(["cuobjdump", "-sass", *options, tmp_path / "k.cubin"], text=True)
+
+    return listing
 
 
 def attend(ctx, dtype, size, rows=300, count=3, mask=None, rate=0.1):
@@ -115,15 +131,13 @@ def test_a_new_batch_shape_compiles_nothing(kernels_of, architecture):
         assert programs(rows, count) == first
 
 
-@pytest.mark.skipif(not shutil.which("cuobjdump"), reason="needs cuobjdump")
-def test_hopper_kernels_use_its_tensor_cores(kernels_of, tmp_path):
+def test_hopper_kernels_use_its_tensor_cores(kernels_of, machine_code):
     sources = {
         k.program for k in kernels_of("sm_90a", train) if re.match("attention|product|weight", k.entry)
     }
     assert len(sources) >= 8
     for source in sources:
-        (tmp_path / "k.cubin").write_bytes(compiler.cached_cubin(source, "sm_90a"))
-        listing = subprocess.check_output(["cuobjdump", "-sass", tmp_path / "k.cubin"], text=True)
+        listing = machine_code(source)
         assert "HGMMA" in listing and "UTMALDG" in listing and " HMMA" not in listing
 
 
@@ -135,12 +149,9 @@ def test_the_kernels_that_start_early_are_those_that_wait(kernels_of):
     assert {kernel.starts_early for kernel in kernels} == {False, True}
 
 
-@pytest.mark.skipif(not shutil.which("cuobjdump"), reason="needs cuobjdump")
-def test_no_access_to_global_memory_is_moved_before_that_wait(kernels_of, tmp_path):
+def test_no_access_to_global_memory_is_moved_before_that_wait(kernels_of, machine_code):
     early = [kernel for kernel in kernels_of("sm_90a", everything) if kernel.starts_early]
     assert len(early) >= 8
     for kernel in early:
-        (tmp_path / "k.cubin").write_bytes(compiler.cached_cubin(kernel.program, "sm_90a"))
-        command = ["cuobjdump", "-sass", "-fun", kernel.entry, tmp_path / "k.cubin"]
-        before, _ = subprocess.check_output(command, text=True).split("ACQBULK")
+        before, _ = machine_code(kernel.program, "-fun", kernel.entry).split("ACQBULK")
         assert not re.search(r"\b(LDG|STG|LD|ST|UTMALDG|EXIT)\b", before), kernel
