@@ -56,12 +56,12 @@ def test_a_model_as_the_reference(run, dtype):
     ]
 
 
-def test_the_tanh_gelu_of_pytorchs_fast_path_is_named(run, request):
+def test_the_tanh_gelu_of_pytorchs_fast_path_is_named(request):
     def build(config):
         return torch_encoder(config, batch_first=True)
 
-    fast, built_in = run(build, "torch-stock", forward_only=True).targets
+    fast, built_in = check(build, "torch-stock", device="cuda", forward_only=True).targets
     assert ({finding.cause for finding in fast.findings}, built_in.status) == ({"gelu-variant"}, "passed")
     request.addfinalizer(lambda: torch.backends.mha.set_fastpath_enabled(True))
     torch.backends.mha.set_fastpath_enabled(False)
-    assert run(build, forward_only=True).passed
+    assert check(build, device="cuda", forward_only=True).passed

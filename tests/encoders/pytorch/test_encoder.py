@@ -49,7 +49,8 @@ def test_every_layer_is_returned_and_differentiable(build, batch, same):
 
 def test_a_full_batch_is_one_node_for_each_layer(build, batch):
     hidden, mask, _ = batch()
-    node, count = build()(hidden, torch.ones_like(mask))[-1].grad_fn, 0
+    output = build()(hidden, torch.ones_like(mask))[-1]  # Under PyTorch 2.11 its nodes die with it.
+    node, count = output.grad_fn, 0
     while node is not None:
         node, count = node.next_functions[0][0], count + 1
     assert count == 2
