@@ -47,7 +47,8 @@ def rows(result: Result) -> Iterator[Row]:
         else:
             best = min(against, key=medians.__getitem__)
             ratio = medians[best] / medians[ours]
-            figures = _figure(result, ours), f"{_figure(result, best)} ({best})", f"{ratio:.2f}"
+            digits = 3 if target and ratio < target <= round(ratio, 2) else 2  # A miss must look like one.
+            figures = _figure(result, ours), f"{_figure(result, best)} ({best})", f"{ratio:.{digits}f}"
             yield Row(
                 *where, *figures, f"{target:.3g}" if target else "", ratio >= target if target else None
             )
