@@ -9,6 +9,9 @@ from bert_parity.kernels.cpu import activation
 from bert_parity.kernels.cpu.numeric import drop_rows, load, rounded
 from bert_parity.kernels.epilogue import Epilogue
 
+# Tokens. On some CPUs, BLAS keeps one running sum for a narrow product, however long it is.
+_SUMMED_AT_ONCE = 256
+
 
 def _finish(values: np.ndarray, epilogue: Epilogue) -> np.ndarray:
     if epilogue.activation and epilogue.derivative_at:
@@ -47,8 +50,11 @@ def weight_gradients(
     operands: tuple[tuple[Buffer, Buffer, bool], ...], *, gradients: tuple[tuple[Buffer, Buffer], ...]
 ) -> None:
     for (d_out, x, transposed), (d_weight, d_bias) in zip(operands, gradients, strict=True):
-        upstream = load(d_out)
-        values = upstream.T @ load(x)
+        upstream, inputs = load(d_out), load(x)
+        values = np.zeros((upstream.shape[1], inputs.shape[1]), np.float32)
+        for start in range(0, len(inputs), _SUMMED_AT_ONCE):
+            rows = slice(start, start + _SUMMED_AT_ONCE)
+            values += upstream[rows].T @ inputs[rows]
         d_weight.array()[...] = values.T if transposed else values
         d_bias.array()[...] = upstream.sum(axis=0, dtype=np.float64)
 

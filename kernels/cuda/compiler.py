@@ -46,6 +46,8 @@ def compile_program(source: Program, architecture: str) -> tuple[bytes, str]:
     """The cubin for an architecture such as "sm_90a", and the assembler's report of registers and spills."""
     options = [f"-arch={architecture}", "-std=c++17", "-default-device", f"-I{SOURCES}", "--ptxas-options=-v"]
     options += [f"-D{name}={int(value)}" for name, value in source.macros]
+    if nvrtc_version() >= (12, 9):
+        options.append("--no-cache")  # We keep our own, and an entry of the driver's has no report.
     path = SOURCES / f"{source.file}.cu"
     handle = _nvrtc("nvrtcCreateProgram", path.read_bytes(), path.name.encode(), 0, [], [])
     try:
