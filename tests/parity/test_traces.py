@@ -10,12 +10,15 @@ import numpy as np
 import pytest
 
 from bert_parity.parity import portable
+from bert_parity.parity.tensors import END_GRADIENTS
 
 PORTS = Path(__file__).with_name("ports.py")
 # Recorded by the first release from ports.py:correct. Never make it again: it must open for ever.
 VERSION_1 = Path(__file__).parent / "data" / "trace-v1.h5"
 # The same from whole_ports.py:correct. Its ids and embeddings are not in the file, but generated again.
 VERSION_1_WHOLE = VERSION_1.with_name("trace-v1-whole.h5")
+# With the gradients of its embeddings and pooler, whose upstream gradients are derived again too.
+VERSION_1_WHOLE_GRADIENTS = VERSION_1.with_name("trace-v1-whole-gradients.h5")
 
 
 @pytest.fixture
@@ -38,6 +41,10 @@ def test_a_version_1_trace_of_a_whole_model_opens_and_passes(cli):
     run = cli("compare", VERSION_1_WHOLE, "--json", "result.json")
     names = [item["tensor"] for item in run.data["targets"][0]["comparisons"]]
     assert (run.status, names.count("embeddings.output"), names.count("pooler.output")) == (0, 2, 1)
+    assert "the gradients of the embeddings" in run.out
+    run = cli("compare", VERSION_1_WHOLE_GRADIENTS, "--json", "result.json")
+    assert run.status == 0
+    assert {item["tensor"] for item in run.data["targets"][0]["comparisons"]} >= set(END_GRADIENTS)
 
 
 def test_a_trace_without_gradients_says_so_beside_one_with_them(cli, copy):
