@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bert_parity.parity.arrays import upload
-from bert_parity.parity.diagnosis.faults import KNOWN, USUAL_EPS, eps_detail
+from bert_parity.parity.diagnosis.faults import KNOWN, USUAL_EPS, eps_detail, gradient_detail
 from bert_parity.parity.diagnosis.fitting import fit, roundings
 from bert_parity.parity.diagnosis.inquiry import UNEXPLAINED, non_finite
 from bert_parity.parity.diagnosis.signatures import dropout_scale
@@ -102,7 +102,7 @@ def _explain_gradients(oracle: Oracle, trace: Tensors, failures: Sequence[Compar
         for factor in roundings(float(np.vdot(seen, right) / np.vdot(right, right))):
             clear = root_mean_square(seen - factor * right) <= _LEFT * first.error
             if clear and all(_fits(trace, item, alone[item.key].value, factor) for item in failures):
-                detail = f"The gradient of {key.name} is {factor:.4g} times what it should be"
+                detail = gradient_detail(key.name, factor)
                 return Finding(key, "gradient-scale", detail, KNOWN["gradient-scale"].remedy)
     return Finding(key, None, UNEXPLAINED)
 

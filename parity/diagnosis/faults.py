@@ -133,14 +133,16 @@ def _residual_missing(_: Scene) -> Iterator[Fault]:
         )
 
 
+def gradient_detail(name: str, factor: float) -> str:
+    return f"The gradient of {name} is {factor:.4g} times what it should be"
+
+
 def _gradient_scale(_: Scene) -> Iterator[Family]:
     for site in BACKWARD_ORDER[1:-1]:
 
         def at(factor: float, site: str = site) -> Fault:
             edit = changed(BACKWARD, [site], lambda gradient: gradient * factor)
-            return Fault(
-                f"The gradient of {site} is {factor:.4g} times what it should be", site, edit, BACKWARD
-            )
+            return Fault(gradient_detail(site, factor), site, edit, BACKWARD)
 
         # A gradient of zero is a cut in the graph, which is some other fault.
         yield Family(at, (0.9,), lambda factor: abs(factor) > 1e-5)
