@@ -1,6 +1,5 @@
 """What the oracle expects of a whole model's embeddings and pooler. Its fixture must have them."""
 
-import math
 from collections.abc import Mapping
 
 import numpy as np
@@ -39,13 +38,10 @@ def of_pooler(oracle: Oracle, exact: np.ndarray, honest: np.ndarray, backward: b
 
 
 def _gradients(oracle: Oracle, *runs: Mapping[Key, np.ndarray]) -> dict[Key, Expected]:
-    """Without those that overflow even in the honest run, as a long sum in float16 may."""
     exact, honest = runs
     measured: dict[Key, Expected] = {}
     for key in exact:
         measured[key] = expect_in_layer(key, exact, honest[key], oracle.dtype, measured)
     return {
-        key: expected
-        for key, expected in measured.items()
-        if key.direction != FORWARD and key.name in END_GRADIENTS and math.isfinite(expected.allowance.atol)
+        key: item for key, item in measured.items() if key.direction != FORWARD and key.name in END_GRADIENTS
     }

@@ -35,9 +35,7 @@ class FlooredYardstick:
         return self._model.feeds()
 
     def stack(self, case: str) -> Iterator[Expectations]:
-        floors = _floors(self._oracle.stack(case) if self._in_layers else ())
-        if case == CHAIN and self._trace.header.embedded:
-            floors |= _floors([self._oracle.ends(self._trace, case)])
+        floors = _floors(self._of_bert(case))
         return (_raised(expectations, floors) for expectations in self._model.stack(case))
 
     def isolated(self, layer: int, traces: Mapping[str, Tensors]) -> Iterator[tuple[Expectations, list[str]]]:
@@ -48,6 +46,12 @@ class FlooredYardstick:
 
     def ends(self, trace: Tensors, case: str) -> Expectations:
         return self._model.ends(trace, case)
+
+    def _of_bert(self, case: str) -> Iterator[Expectations]:
+        if self._in_layers:
+            yield from self._oracle.stack(case)
+        if case == CHAIN and self._trace.header.embedded:
+            yield self._oracle.ends(self._trace, case)
 
 
 def _floors(layers: Iterable[Expectations]) -> _Floors:

@@ -99,6 +99,7 @@ class OracleYardstick:
         if case == CHAIN and self._output and embedded.get("pooler") and oracle.fixture.mask[:, 0].any():
             output = download(self._output.exact), download(self._output.honest)
             expectations |= of_pooler(oracle, *output, backward)
+        self._refuse_overflow(expectations)
         return expectations
 
     @cached_property
@@ -129,12 +130,15 @@ class OracleYardstick:
             yield self._as_chain(index, expectations)
             expectations.clear()
 
-    def _as_chain(self, index: int, expectations: Expectations) -> Expectations:
+    def _refuse_overflow(self, expectations: Expectations) -> None:
         if key := _overflowing(expectations):
             raise InputError(
                 f"{self._oracle.fixture.source}: even a correct computation overflows {self._oracle.dtype}, "
                 f"at {key}. Use a wider --dtype, or a fixture with smaller values."
             )
+
+    def _as_chain(self, index: int, expectations: Expectations) -> Expectations:
+        self._refuse_overflow(expectations)
         if index == self._oracle.depth - 1:
             expectations[Key(index, FORWARD, "encoder.output")] = expectations[Key(index, FORWARD, "output")]
         if index == 0 and not self._forward_only:

@@ -7,7 +7,7 @@ import pytest
 from ports import port
 from whole_ports import whole_port
 
-from bert_parity.fixtures import generate_fixture
+from bert_parity.fixtures import InputError, generate_fixture
 from bert_parity.parity.arrays import DTYPES
 from bert_parity.parity.reports.html import web_page
 from bert_parity.parity.tensors import END_GRADIENTS
@@ -119,6 +119,13 @@ def test_a_padding_row_may_go_without_a_gradient(run, transformers, one_segment,
         ("passed", None),
         ("failed", "gradient-scale"),
     ]
+
+
+def test_a_gradient_that_must_overflow_is_refused_and_not_left_out(run, one_segment):
+    tables = {name: array / 1e4 for name, array in one_segment.outer_weights.items() if "norm" not in name}
+    fixture = dataclasses.replace(one_segment, outer_weights={**one_segment.outer_weights, **tables})
+    with pytest.raises(InputError, match=r"overflows float16, at embeddings\.word\.weight, backward"):
+        run(whole_port("torch", "positions-halved"), fixture=fixture, dtype="float16")
 
 
 @pytest.mark.parametrize(
