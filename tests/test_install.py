@@ -67,15 +67,7 @@ def test_a_fresh_install_checks_with_one_framework_and_then_both(request, tmp_pa
     run(sys.executable, "-m", "venv", "env", cwd=tmp_path)
     programs, expected = tmp_path / "env" / "bin", set()
     for framework in order:
-        pins = ("--constraint", ROOT / "requirements" / "constraints.txt")
-        run(
-            programs / "pip",
-            "install",
-            "--no-compile",
-            *pins,
-            f"bert-parity[{framework}] @ {url}",
-            cwd=tmp_path,
-        )
+        run(programs / "pip", "install", "--no-compile", f"bert-parity[{framework}] @ {url}", cwd=tmp_path)
         run(programs / "bert-parity", "check", "--preset", "tiny", "--json", "report.json", cwd=tmp_path)
         statuses = {
             row["name"]: row["status"]
