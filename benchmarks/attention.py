@@ -13,7 +13,7 @@ from benchmarks.case import OURS, Case, Goal, reason
 from benchmarks.verification import DROPOUT_KEY, formula_results, require_close
 from benchmarks.workloads import DROPOUT, describe, lengths_of, offsets_of, random
 from bert_parity.encoders.pytorch import functional
-from bert_parity.kernels.dropout import attention_keep, keep_scale
+from bert_parity.kernels.core.dropout import attention_keep, keep_scale
 
 WIDTH = 1024
 

@@ -10,13 +10,13 @@ import cupy
 import torch
 
 from benchmarks.case import OURS, Case, Goal
+from bert_parity.encoders.compat.decoder_weights import NAMES
 from bert_parity.encoders.pytorch import decoder
-from bert_parity.encoders.replacements.decoder_weights import NAMES
+from bert_parity.parity.core.settings import Settings
+from bert_parity.parity.core.tensors import FORWARD, Key
 from bert_parity.parity.oracle.arithmetic import Exact, Honest
 from bert_parity.parity.replacements.decoder import Decoder
 from bert_parity.parity.replacements.subject import for_oracle
-from bert_parity.parity.settings import Settings
-from bert_parity.parity.tensors import FORWARD, Key
 from bert_parity.parity.verdict.allowance import expect
 
 LAYERS, HEADS, HEAD_SIZE = 6, 8, 64

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bert_parity.fixtures import Fixture, load_fixture, match_parameters
-from bert_parity.kernels.cuda import runtime
+from bert_parity.kernels.cuda.launch import runtime
 
 SAMPLES, CALLS = 9, 30
 

@@ -11,7 +11,7 @@ from benchmarks.suites import DTYPES
 from benchmarks.verification import DROPOUT_KEY, formula_results, require_close
 from benchmarks.workloads import BATCH, DROPOUT, LENGTH, random, training_step
 from bert_parity.encoders.pytorch import functional
-from bert_parity.kernels.dropout import hidden_keep, keep_scale
+from bert_parity.kernels.core.dropout import hidden_keep, keep_scale
 
 ROWS, WIDTH, EPS = BATCH * LENGTH, 1024, 1e-12
 COPY = "a copy of as many bytes"

@@ -15,7 +15,7 @@ from typing import Any
 
 from benchmarks.case import Case, is_peer, reason
 from benchmarks.suites import load_suite
-from bert_parity.parity.arrays import release_memory
+from bert_parity.parity.core.arrays import release_memory
 
 Result = dict[str, Any]
 _JOBS_AN_ORACLE = 3  # an oracle may take the card's memory of so many suites

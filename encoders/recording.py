@@ -7,10 +7,10 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from bert_parity.encoders.layer import Observer
-from bert_parity.kernels.buffer import Buffer
+from bert_parity.encoders.layer.steps import Observer
 from bert_parity.kernels.context import Context
-from bert_parity.kernels.sequences import Sequences
+from bert_parity.kernels.core.buffer import Buffer
+from bert_parity.kernels.core.sequences import Sequences
 
 __all__ = ["recording"]
 

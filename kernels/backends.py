@@ -6,8 +6,8 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from bert_parity.kernels.cuda import runtime
-from bert_parity.kernels.cuda.runtime import cuda_problem
+from bert_parity.kernels.cuda.launch import runtime
+from bert_parity.kernels.cuda.launch.runtime import cuda_problem
 
 __all__ = ["BACKENDS", "backend_name", "cuda_problem", "use_backend"]
 

@@ -11,11 +11,11 @@ from typing import Concatenate, ParamSpec
 import numpy as np
 
 from bert_parity.kernels.backends import backend_name
-from bert_parity.kernels.buffer import NUMPY_DTYPES, Buffer
-from bert_parity.kernels.cuda import staging
-from bert_parity.kernels.cuda.reduce import add_partials
-from bert_parity.kernels.cuda.runtime import Allocator, Queue
-from bert_parity.kernels.cuda.script import Buffers, DryQueue, Script
+from bert_parity.kernels.core.buffer import NUMPY_DTYPES, Buffer
+from bert_parity.kernels.cuda.launch import staging
+from bert_parity.kernels.cuda.launch.runtime import Allocator, Queue
+from bert_parity.kernels.cuda.launch.script import Buffers, DryQueue, Script
+from bert_parity.kernels.cuda.rows.reduce import add_partials
 
 _Arguments = ParamSpec("_Arguments")
 Key = int | Buffer | None

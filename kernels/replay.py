@@ -12,10 +12,10 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from bert_parity.kernels.buffer import Buffer
 from bert_parity.kernels.context import Context
-from bert_parity.kernels.cuda import graph
-from bert_parity.kernels.cuda.runtime import Allocator
+from bert_parity.kernels.core.buffer import Buffer
+from bert_parity.kernels.cuda.launch import graph
+from bert_parity.kernels.cuda.launch.runtime import Allocator
 from bert_parity.kernels.ops.checks import ALIGNMENT
 
 Buffers = Sequence[Buffer | None]

@@ -7,7 +7,7 @@ __all__ = ["Report", "assert_parity", "check"]
 
 if TYPE_CHECKING:
     from bert_parity.parity.api import assert_parity, check
-    from bert_parity.parity.results import Report
+    from bert_parity.parity.core.results import Report
 
 _HOMES = {"Report": "results", "assert_parity": "api", "check": "api"}
 

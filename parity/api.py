@@ -5,13 +5,13 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from bert_parity.fixtures.fixture import Fixture
+from bert_parity.fixtures.scenarios.fixture import Fixture
 from bert_parity.parity.checking import Plan, run_check
+from bert_parity.parity.core.results import Report
+from bert_parity.parity.core.settings import Settings
 from bert_parity.parity.inputs import choose_fixture, read_mapping
-from bert_parity.parity.results import Report
-from bert_parity.parity.settings import Settings
-from bert_parity.parity.targets.pool import Pool
-from bert_parity.parity.targets.spec import Target
+from bert_parity.parity.runners.pool import Pool
+from bert_parity.parity.runners.spec import Target
 
 TargetLike = str | Callable[[Any], Any]
 PathLike = str | os.PathLike[str]

@@ -9,14 +9,14 @@ from typing import Any
 
 import pytest
 
-from bert_parity.fixtures.errors import InputError
+from bert_parity.fixtures.core.errors import InputError
 from bert_parity.parity.api import TargetLike, check
+from bert_parity.parity.core.results import Report
+from bert_parity.parity.core.settings import Settings
+from bert_parity.parity.core.tensors import BACKWARD, BACKWARD_ORDER, FORWARD, FORWARD_ORDER, UNSEEN, Key
 from bert_parity.parity.inputs import choose_fixture, read_mapping
 from bert_parity.parity.reports import wording
 from bert_parity.parity.reports.text import diagnosis_lines
-from bert_parity.parity.results import Report
-from bert_parity.parity.settings import Settings
-from bert_parity.parity.tensors import BACKWARD, BACKWARD_ORDER, FORWARD, FORWARD_ORDER, UNSEEN, Key
 
 _SOURCES = ("preset", "checkpoint", "fixture", "text", "layers")
 # The verdict's case covers these. Most repeat a neighbour, and few models show them.

@@ -6,12 +6,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from bert_parity.fixtures.errors import InputError
-from bert_parity.fixtures.fixture import Fixture
+from bert_parity.fixtures.core.errors import InputError
+from bert_parity.fixtures.scenarios.fixture import Fixture
 from bert_parity.kernels.backends import cuda_problem
-from bert_parity.parity.diagnosis.search import diagnose
-from bert_parity.parity.oracle.model import Oracle
-from bert_parity.parity.results import (
+from bert_parity.parity.core.results import (
     ERROR,
     FAILED,
     PASSED,
@@ -22,12 +20,14 @@ from bert_parity.parity.results import (
     Subject,
     TargetResult,
 )
-from bert_parity.parity.settings import Settings
+from bert_parity.parity.core.settings import Settings
+from bert_parity.parity.core.trace import Tensors
+from bert_parity.parity.diagnosis.search import diagnose
+from bert_parity.parity.oracle.model import Oracle
+from bert_parity.parity.runners.pool import Outcome, Pool, Progress
+from bert_parity.parity.runners.recorder import Mishap
+from bert_parity.parity.runners.spec import BUILT_IN, Target
 from bert_parity.parity.sizes import oracle_module, require_disk
-from bert_parity.parity.targets.pool import Outcome, Pool, Progress
-from bert_parity.parity.targets.recorder import Mishap
-from bert_parity.parity.targets.spec import BUILT_IN, Target
-from bert_parity.parity.trace import Tensors
 from bert_parity.parity.verdict import gaps
 from bert_parity.parity.verdict.floors import FlooredYardstick
 from bert_parity.parity.verdict.judge import Judge, Judgement

@@ -14,7 +14,7 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from bert_parity.fixtures.errors import InputError, InputNotice, first_line
+from bert_parity.fixtures.core.errors import InputError, InputNotice, first_line
 
 # Name: (module in `commands`, summary).
 COMMANDS = {

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bert_parity.fixtures.errors import InputError, some_of
+from bert_parity.fixtures.core.errors import InputError, some_of
 from bert_parity.fixtures.formats import read_arrays
 from bert_parity.fixtures.formats.stored import StoredArrays
-from bert_parity.parity.arrays import upload
-from bert_parity.parity.tensors import FORWARD, Key
+from bert_parity.parity.core.arrays import upload
+from bert_parity.parity.core.tensors import FORWARD, Key
 from bert_parity.parity.verdict.comparison import Allowance, Comparison, Expected, root_mean_square
 
 # `rtol` by the coarser of the two dtypes. `atol` is this times the first array's root mean square.

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from bert_parity.fixtures.fixture import Fixture
-from bert_parity.fixtures.generate import two_segments
-from bert_parity.parity.tensors import CHAIN, SEGMENTED, UNTYPED
+from bert_parity.fixtures.scenarios.fixture import Fixture
+from bert_parity.fixtures.scenarios.generate import two_segments
+from bert_parity.parity.core.tensors import CHAIN, SEGMENTED, UNTYPED
 
 TOKEN_TYPES = "embeddings.token_type.weight"
 

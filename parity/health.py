@@ -8,14 +8,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bert_parity.fixtures.errors import first_line
+from bert_parity.fixtures.core.errors import first_line
 from bert_parity.kernels.backends import backend_name, cuda_problem, use_backend
-from bert_parity.kernels.buffer import Buffer
 from bert_parity.kernels.context import Context
+from bert_parity.kernels.core.buffer import Buffer
 from bert_parity.kernels.ops.linear import linear
-from bert_parity.parity.arrays import DTYPES, cast
-from bert_parity.parity.targets.framework import Framework, side_of
-from bert_parity.parity.targets.spec import CannotRun
+from bert_parity.parity.core.arrays import DTYPES, cast
+from bert_parity.parity.runners.framework import Framework, side_of
+from bert_parity.parity.runners.spec import CannotRun
 
 OK, ABSENT, BROKEN = "ok", "absent", "BROKEN"
 MARK = "bert-parity doctor: "  # Before each result, among whatever a framework prints.

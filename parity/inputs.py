@@ -6,13 +6,13 @@ from functools import partial
 from typing import Any
 
 from bert_parity.fixtures import checkpoint_fixture, shard_fixture
-from bert_parity.fixtures.errors import InputError
-from bert_parity.fixtures.fixture import Fixture
-from bert_parity.fixtures.generate import preset_fixture
-from bert_parity.fixtures.hdf5 import load_fixture
-from bert_parity.fixtures.recognition import Recogniser
-from bert_parity.fixtures.textfile import read_json_object
-from bert_parity.parity.settings import Settings
+from bert_parity.fixtures.core.errors import InputError
+from bert_parity.fixtures.core.textfile import read_json_object
+from bert_parity.fixtures.io.fixture_file import load_fixture
+from bert_parity.fixtures.naming.recognition import Recogniser
+from bert_parity.fixtures.scenarios.fixture import Fixture
+from bert_parity.fixtures.scenarios.generate import preset_fixture
+from bert_parity.parity.core.settings import Settings
 
 # The options that each source takes, besides `layers`.
 _TAKES = {

@@ -9,14 +9,14 @@ from pathlib import Path
 
 import h5py
 
-from bert_parity.fixtures.errors import InputError
-from bert_parity.fixtures.fixture import Fixture
-from bert_parity.fixtures.hdf5 import load_fixture, save_fixture
-from bert_parity.fixtures.safe_hdf5 import create_hdf5, open_hdf5, text_attribute
+from bert_parity.fixtures.core.errors import InputError
+from bert_parity.fixtures.formats.safe_hdf5 import create_hdf5, open_hdf5, text_attribute
+from bert_parity.fixtures.io.fixture_file import load_fixture, save_fixture
+from bert_parity.fixtures.scenarios.fixture import Fixture
 from bert_parity.parity.checking import assess, on_this_machine, oracle_for
-from bert_parity.parity.results import Report
-from bert_parity.parity.settings import Settings
-from bert_parity.parity.trace import FORMAT, Trace
+from bert_parity.parity.core.results import Report
+from bert_parity.parity.core.settings import Settings
+from bert_parity.parity.core.trace import FORMAT, Trace
 from bert_parity.parity.verdict.yardsticks import OracleYardstick
 
 PathLike = str | os.PathLike[str]

@@ -5,9 +5,9 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from bert_parity.fixtures.fixture import Fixture
-from bert_parity.fixtures.generate import generate_outer_weights, random_tokens
-from bert_parity.fixtures.parameters import split_name
+from bert_parity.fixtures.model.parameters import split_name
+from bert_parity.fixtures.scenarios.fixture import Fixture
+from bert_parity.fixtures.scenarios.generate import generate_outer_weights, random_tokens
 
 # As small as each dtype allows: float16's squares must stay clear of zero.
 _PROBE_SCALES = {"float32": 2.0**-10, "float16": 2.0**-7, "bfloat16": 2.0**-10}

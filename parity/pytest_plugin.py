@@ -23,7 +23,7 @@ def pytest_configure(config: pytest.Config) -> None:
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     if "parity_case" not in metafunc.fixturenames:
         return
-    from bert_parity.fixtures.errors import InputError
+    from bert_parity.fixtures.core.errors import InputError
     from bert_parity.parity.cases import cases_for
 
     marker = metafunc.definition.get_closest_marker("parity")

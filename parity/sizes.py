@@ -6,11 +6,11 @@ from types import ModuleType
 
 import numpy as np
 
-from bert_parity.fixtures.errors import InputError
-from bert_parity.fixtures.fixture import Fixture
-from bert_parity.fixtures.memory import require_memory
+from bert_parity.fixtures.core.errors import InputError
+from bert_parity.fixtures.core.memory import require_memory
+from bert_parity.fixtures.scenarios.fixture import Fixture
 from bert_parity.kernels.backends import cuda_problem
-from bert_parity.parity.arrays import numpy_dtype
+from bert_parity.parity.core.arrays import numpy_dtype
 
 # Below this many operations NumPy finishes before CuPy has compiled its kernels.
 _WORTH_A_GPU = 2e10

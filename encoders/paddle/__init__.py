@@ -6,7 +6,7 @@ import zlib  # noqa: F401
 
 from bert_parity.encoders.paddle.encoder import BertEncoder, BertLayer, NewBertEncoder
 from bert_parity.encoders.paddle.multihead import EncdecMultiheadAttn, SelfMultiheadAttn, multi_head_attention
-from bert_parity.fixtures.config import BertConfig
+from bert_parity.fixtures.model.config import BertConfig
 
 __all__ = [
     "BertConfig",

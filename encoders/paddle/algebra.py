@@ -7,9 +7,9 @@ from collections.abc import Sequence
 import paddle
 from paddle.nn import functional
 
-from bert_parity.encoders.operation import Tensor
+from bert_parity.encoders.compat.algebra import Algebra
+from bert_parity.encoders.core.operation import Tensor
 from bert_parity.encoders.paddle import health
-from bert_parity.encoders.replacements.algebra import Algebra
 
 
 class PaddleAlgebra(Algebra):

@@ -12,7 +12,7 @@ import numpy as np
 import paddle
 from paddle.base import core, framework
 
-from bert_parity.encoders.operation import Bridge, Call, Operation, Wanted, checked_key, wanted_gradients
+from bert_parity.encoders.core.operation import Bridge, Call, Operation, Wanted, checked_key, wanted_gradients
 from bert_parity.encoders.paddle import static
 from bert_parity.encoders.paddle.memory import buffer_of, buffers_of, context_on, dtype_name, tensor_of
 from bert_parity.kernels import ops

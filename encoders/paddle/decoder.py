@@ -9,18 +9,18 @@ import numpy as np
 import paddle
 from paddle import nn
 
-from bert_parity.encoders.operation import Tensor, checked_dtype
+from bert_parity.encoders.compat import decoder
+from bert_parity.encoders.compat.decoder_fused import FusedDecoder
+from bert_parity.encoders.compat.decoder_plain import init_onmt_cache
+from bert_parity.encoders.compat.decoder_weights import (
+    cache_shapes,
+)
+from bert_parity.encoders.core.operation import Tensor, checked_dtype
 from bert_parity.encoders.paddle import memory as tensors
 from bert_parity.encoders.paddle.algebra import ALGEBRA
 from bert_parity.encoders.paddle.bridge import draw_seed
 from bert_parity.encoders.paddle.parameters import HostNormal
-from bert_parity.encoders.replacements import decoder
-from bert_parity.encoders.replacements.decoder_fused import FusedDecoder
-from bert_parity.encoders.replacements.decoder_plain import init_onmt_cache
-from bert_parity.encoders.replacements.decoder_weights import (
-    cache_shapes,
-)
-from bert_parity.kernels.buffer import NUMPY_DTYPES
+from bert_parity.kernels.core.buffer import NUMPY_DTYPES
 
 __all__ = [
     "CustomDecoder",

@@ -9,16 +9,17 @@ import numpy as np
 import paddle
 from paddle import nn
 
-from bert_parity.encoders import mlperf, stack
-from bert_parity.encoders.mlperf import Blueprint
-from bert_parity.encoders.operation import Tensor, checked_dtype
-from bert_parity.encoders.packing import MaskFromIndices, is_float
+from bert_parity.encoders.compat import mlperf
+from bert_parity.encoders.compat.mlperf import Blueprint
+from bert_parity.encoders.core.operation import Tensor, checked_dtype
+from bert_parity.encoders.layer import stack
+from bert_parity.encoders.layer.packing import MaskFromIndices, is_float
+from bert_parity.encoders.layer.stack import Batch, Convention, Outputs, Request
+from bert_parity.encoders.layer.tape import WholeEncoder
 from bert_parity.encoders.paddle import health
 from bert_parity.encoders.paddle.bridge import BRIDGE, unconverted
 from bert_parity.encoders.paddle.memory import dtype_name
 from bert_parity.encoders.paddle.parameters import build_parameters, layer_weights
-from bert_parity.encoders.stack import Batch, Convention, Outputs, Request
-from bert_parity.encoders.tape import WholeEncoder
 
 
 def _named(dtype: Any, argument: str) -> str:

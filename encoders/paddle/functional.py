@@ -1,6 +1,6 @@
 """The fused ops alone, with Paddle's autograd, in dynamic and static graphs."""
 
-from bert_parity.encoders.functional import Functional, Packing
+from bert_parity.encoders.ops.functional import Functional, Packing
 from bert_parity.encoders.paddle.bridge import BRIDGE, unconverted
 
 __all__ = ["Packing", "attention", "attention_qkv", "dropout_add_layer_norm", "linear", "pad", "unpad"]

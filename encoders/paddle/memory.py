@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 import paddle
 
-from bert_parity.kernels.buffer import NUMPY_DTYPES, Buffer
 from bert_parity.kernels.context import Context
+from bert_parity.kernels.core.buffer import NUMPY_DTYPES, Buffer
 
 core: Any = paddle.base.core  # its stubs leave out what only GPU builds have
 

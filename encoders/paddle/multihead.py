@@ -9,14 +9,14 @@ import numpy as np
 import paddle
 from paddle import nn
 
-from bert_parity.encoders.operation import Tensor
+from bert_parity.encoders.compat import apex
+from bert_parity.encoders.compat.ascend import Ascend
+from bert_parity.encoders.core.operation import Tensor
 from bert_parity.encoders.paddle import health
 from bert_parity.encoders.paddle.algebra import ALGEBRA
 from bert_parity.encoders.paddle.bridge import BRIDGE, draw_seed, unconverted
 from bert_parity.encoders.paddle.memory import set_parameter
 from bert_parity.encoders.paddle.parameters import HostNormal, LayerNorm
-from bert_parity.encoders.replacements import apex
-from bert_parity.encoders.replacements.ascend import Ascend
 
 multi_head_attention = unconverted(Ascend(BRIDGE).multi_head_attention)
 

@@ -9,12 +9,12 @@ import numpy as np
 import paddle
 from paddle import nn
 
-from bert_parity.encoders import mlperf
-from bert_parity.encoders.mlperf import Blueprint, Slot
+from bert_parity.encoders.compat import mlperf
+from bert_parity.encoders.compat.mlperf import Blueprint, Slot
 from bert_parity.encoders.paddle import health, static
 from bert_parity.encoders.paddle.bridge import draw_seed
 from bert_parity.encoders.paddle.memory import dtype_name, set_parameter
-from bert_parity.kernels.buffer import NUMPY_DTYPES
+from bert_parity.kernels.core.buffer import NUMPY_DTYPES
 
 _OTHER_NAME = {"layer_norm": "fused_dropout_add_ln", "fused_dropout_add_ln": "layer_norm"}
 

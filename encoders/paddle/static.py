@@ -13,11 +13,11 @@ from paddle.base import core, framework, unique_name
 from paddle.base.dygraph.tracer import Tracer
 from paddle.jit.dy2static.py_layer import StaticPyLayerContext
 
-from bert_parity.encoders.operation import Call, Layout, Operation, Wanted
+from bert_parity.encoders.core.operation import Call, Layout, Operation, Wanted
 from bert_parity.encoders.paddle import memory
 from bert_parity.encoders.paddle.memory import DTYPES, dtype_name
-from bert_parity.kernels.buffer import FLOAT_DTYPES, NUMPY_DTYPES, Buffer
 from bert_parity.kernels.context import Context
+from bert_parity.kernels.core.buffer import FLOAT_DTYPES, NUMPY_DTYPES, Buffer
 
 _KEY_BITS = 63
 

@@ -10,7 +10,8 @@ from bert_parity.encoders.pytorch.multihead import (
     SelfMultiheadAttn,
     multi_head_attention,
 )
-from bert_parity.fixtures.config import BertConfig
+from bert_parity.encoders.pytorch.old_pickles import register_old_names
+from bert_parity.fixtures.model.config import BertConfig
 
 __all__ = [
     "BertConfig",
@@ -21,6 +22,8 @@ __all__ = [
     "fuse_hugging_face",
     "multi_head_attention",
 ]
+
+register_old_names()
 
 _Model = TypeVar("_Model", bound=torch.nn.Module)
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from bert_parity.encoders.replacements.algebra import Algebra
+from bert_parity.encoders.compat.algebra import Algebra
 
 
 class TorchAlgebra(Algebra):

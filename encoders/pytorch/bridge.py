@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from bert_parity.encoders.operation import Bridge, Operation, checked_key
+from bert_parity.encoders.core.operation import Bridge, Operation, checked_key
 from bert_parity.encoders.pytorch import custom_ops
 from bert_parity.encoders.pytorch.memory import DTYPE_NAMES, buffer_of, context_on, dtype_name
 from bert_parity.encoders.pytorch.passes import run_backward, run_forward

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from bert_parity.encoders.operation import Layout, Operation
+from bert_parity.encoders.core.operation import Layout, Operation
 from bert_parity.encoders.pytorch.memory import DTYPES, dtype_name
 from bert_parity.encoders.pytorch.passes import run_backward, run_forward
 

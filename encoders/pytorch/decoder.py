@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from bert_parity.encoders.pytorch import memory as tensors
-from bert_parity.encoders.pytorch.algebra import ALGEBRA
-from bert_parity.encoders.replacements import decoder
-from bert_parity.encoders.replacements.decoder_fused import FusedDecoder
-from bert_parity.encoders.replacements.decoder_plain import init_onmt_cache
-from bert_parity.encoders.replacements.decoder_weights import (
+from bert_parity.encoders.compat import decoder
+from bert_parity.encoders.compat.decoder_fused import FusedDecoder
+from bert_parity.encoders.compat.decoder_plain import init_onmt_cache
+from bert_parity.encoders.compat.decoder_weights import (
     cache_shapes,
 )
+from bert_parity.encoders.pytorch import memory as tensors
+from bert_parity.encoders.pytorch.algebra import ALGEBRA
 
 __all__ = [
     "CustomDecoder",

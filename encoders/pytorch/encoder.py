@@ -8,14 +8,15 @@ from typing import Any
 import torch
 from torch import nn
 
-from bert_parity.encoders import mlperf, stack
-from bert_parity.encoders.mlperf import Blueprint, Slot
-from bert_parity.encoders.operation import checked_dtype
-from bert_parity.encoders.packing import index_mask
+from bert_parity.encoders.compat import mlperf
+from bert_parity.encoders.compat.mlperf import Blueprint, Slot
+from bert_parity.encoders.core.operation import checked_dtype
+from bert_parity.encoders.layer import stack
+from bert_parity.encoders.layer.packing import index_mask
+from bert_parity.encoders.layer.stack import Batch, Convention, Outputs, Request
 from bert_parity.encoders.pytorch.bridge import BRIDGE
 from bert_parity.encoders.pytorch.memory import dtype_name
 from bert_parity.encoders.pytorch.replay import Replay
-from bert_parity.encoders.stack import Batch, Convention, Outputs, Request
 
 _FILLER_MULTIPLE = 16
 _HIDDEN = -10000.0

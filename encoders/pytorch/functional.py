@@ -1,6 +1,6 @@
 """The fused ops alone, with PyTorch's autograd."""
 
-from bert_parity.encoders.functional import Functional, Packing
+from bert_parity.encoders.ops.functional import Functional, Packing
 from bert_parity.encoders.pytorch.bridge import BRIDGE
 
 __all__ = ["Packing", "attention", "attention_qkv", "dropout_add_layer_norm", "linear", "pad", "unpad"]

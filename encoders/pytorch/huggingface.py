@@ -15,13 +15,14 @@ from transformers.models.bert import modeling_bert
 from transformers.models.roberta import modeling_roberta
 from transformers.models.xlm_roberta import modeling_xlm_roberta
 
-from bert_parity.encoders import mlperf, packing, stack
-from bert_parity.encoders.layer import LayerSpec
-from bert_parity.encoders.mlperf import Blueprint
+from bert_parity.encoders.compat import mlperf
+from bert_parity.encoders.compat.mlperf import Blueprint
+from bert_parity.encoders.layer import packing, stack
+from bert_parity.encoders.layer.stack import Batch, Convention, Request
+from bert_parity.encoders.layer.steps import LayerSpec
 from bert_parity.encoders.pytorch.bridge import BRIDGE
 from bert_parity.encoders.pytorch.encoder import compute_dtype_for, layer_weights
-from bert_parity.encoders.stack import Batch, Convention, Request
-from bert_parity.fixtures.errors import InputError
+from bert_parity.fixtures.core.errors import InputError
 
 _Model = TypeVar("_Model", bound=nn.Module)
 

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from bert_parity.kernels.buffer import NUMPY_DTYPES, Buffer
 from bert_parity.kernels.context import Context
+from bert_parity.kernels.core.buffer import NUMPY_DTYPES, Buffer
 
 DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in NUMPY_DTYPES}
 

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from bert_parity.encoders.compat import apex
+from bert_parity.encoders.compat.apex_fused import EPS
+from bert_parity.encoders.compat.ascend import Ascend
 from bert_parity.encoders.pytorch.algebra import ALGEBRA
 from bert_parity.encoders.pytorch.bridge import BRIDGE
-from bert_parity.encoders.replacements import apex
-from bert_parity.encoders.replacements.apex_fused import EPS
-from bert_parity.encoders.replacements.ascend import Ascend
 
 multi_head_attention = Ascend(BRIDGE).multi_head_attention
 

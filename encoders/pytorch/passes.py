@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from bert_parity.encoders.operation import Call, Operation, Wanted, wanted_gradients
+from bert_parity.encoders.core.operation import Call, Operation, Wanted, wanted_gradients
 from bert_parity.encoders.pytorch.memory import buffer_of, buffers_of, context_on, tensor_of
 
 Tensors = Sequence[torch.Tensor | None]

@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bert_parity.kernels.buffer import Buffer, Heads, split_heads
+from bert_parity.kernels.core.buffer import Buffer, Heads, split_heads
+from bert_parity.kernels.core.dropout import attention_keep, keep_scale
+from bert_parity.kernels.core.scores import Scores
 from bert_parity.kernels.cpu.numeric import rounded
-from bert_parity.kernels.dropout import attention_keep, keep_scale
-from bert_parity.kernels.scores import Scores
 
 
 class _Block(NamedTuple):

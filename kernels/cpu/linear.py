@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
-from bert_parity.kernels.buffer import Buffer
+from bert_parity.kernels.core.buffer import Buffer
+from bert_parity.kernels.core.epilogue import Epilogue
 from bert_parity.kernels.cpu import activation
 from bert_parity.kernels.cpu.numeric import drop_rows, load, rounded
-from bert_parity.kernels.epilogue import Epilogue
 
 # Tokens. On some CPUs, BLAS keeps one running sum for a narrow product, however long it is.
 _SUMMED_AT_ONCE = 256

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
-from bert_parity.kernels.buffer import Buffer
+from bert_parity.kernels.core.buffer import Buffer
+from bert_parity.kernels.core.dropout import Dropout
+from bert_parity.kernels.core.sequences import Sequences
 from bert_parity.kernels.cpu.numeric import drop_rows, load, rounded
-from bert_parity.kernels.dropout import Dropout
-from bert_parity.kernels.sequences import Sequences
 
 
 def _spare(sequences: Sequences | None) -> slice:

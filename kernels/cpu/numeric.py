@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from bert_parity.kernels.buffer import NUMPY_DTYPES, Buffer
-from bert_parity.kernels.dropout import Dropout, hidden_keep, keep_scale
+from bert_parity.kernels.core.buffer import NUMPY_DTYPES, Buffer
+from bert_parity.kernels.core.dropout import Dropout, hidden_keep, keep_scale
 
 
 def load(buffer: Buffer) -> np.ndarray:

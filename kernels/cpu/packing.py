@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from bert_parity.kernels.buffer import Buffer
+from bert_parity.kernels.core.buffer import Buffer
+from bert_parity.kernels.core.sequences import Sequences
 from bert_parity.kernels.cpu.numeric import load
-from bert_parity.kernels.sequences import Sequences
 
 _HIDDEN = -1000
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
-from bert_parity.kernels import keep_bits
-from bert_parity.kernels.buffer import Buffer
+from bert_parity.kernels.core import keep_bits
+from bert_parity.kernels.core.buffer import Buffer
+from bert_parity.kernels.core.dropout import Dropout, attention_keep, keep_scale
 from bert_parity.kernels.cpu.numeric import load
-from bert_parity.kernels.dropout import Dropout, attention_keep, keep_scale
 
 
 def softmax_rows(scores: np.ndarray) -> np.ndarray:

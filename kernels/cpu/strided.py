@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from bert_parity.kernels.buffer import Buffer
+from bert_parity.kernels.core.buffer import Buffer
 from bert_parity.kernels.cpu.numeric import load
 
 

@@ -9,14 +9,14 @@ from __future__ import annotations
 
 import math
 
-from bert_parity.kernels.buffer import Buffer, Heads
 from bert_parity.kernels.context import Context
+from bert_parity.kernels.core.buffer import Buffer, Heads
+from bert_parity.kernels.core.dropout import Dropout
+from bert_parity.kernels.core.scores import Scores
+from bert_parity.kernels.core.sequences import Sequences
 from bert_parity.kernels.cpu import attention as cpu
-from bert_parity.kernels.cuda import attention as cuda
-from bert_parity.kernels.dropout import Dropout
+from bert_parity.kernels.cuda.attention import attention as cuda
 from bert_parity.kernels.ops.checks import active_dropout, require, require_matrix, require_sequences
-from bert_parity.kernels.scores import Scores
-from bert_parity.kernels.sequences import Sequences
 
 MAX_HEAD_SIZE = 128
 

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from bert_parity.kernels.buffer import FLOAT_DTYPES, Buffer
 from bert_parity.kernels.context import Context
-from bert_parity.kernels.dropout import Dropout, threshold
-from bert_parity.kernels.sequences import Sequences
+from bert_parity.kernels.core.buffer import FLOAT_DTYPES, Buffer
+from bert_parity.kernels.core.dropout import Dropout, threshold
+from bert_parity.kernels.core.sequences import Sequences
 
 ALIGNMENT = 16
 MAX_EXTENT = 2**31 - 2**16

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from bert_parity.kernels.buffer import FLOAT_DTYPES, NUMPY_DTYPES, Buffer
 from bert_parity.kernels.context import Context
+from bert_parity.kernels.core.buffer import FLOAT_DTYPES, NUMPY_DTYPES, Buffer
 from bert_parity.kernels.cpu import convert as cpu
-from bert_parity.kernels.cuda import convert as cuda
+from bert_parity.kernels.cuda.rows import convert as cuda
 from bert_parity.kernels.ops.checks import ALIGNMENT, require_device
 
 

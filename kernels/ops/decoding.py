@@ -6,10 +6,10 @@ the cache, since reading them would stall it; bad ones on the host are refused.
 
 from __future__ import annotations
 
-from bert_parity.kernels.buffer import Buffer
 from bert_parity.kernels.context import Context
+from bert_parity.kernels.core.buffer import Buffer
 from bert_parity.kernels.cpu import decoding as cpu
-from bert_parity.kernels.cuda import decoding as cuda
+from bert_parity.kernels.cuda.attention import decoding as cuda
 from bert_parity.kernels.ops.checks import MAX_EXTENT, require, require_matrix
 
 MAX_HEAD_SIZE = 256

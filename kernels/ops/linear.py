@@ -7,13 +7,13 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from bert_parity.kernels.buffer import Buffer
 from bert_parity.kernels.context import Context
+from bert_parity.kernels.core.buffer import Buffer
+from bert_parity.kernels.core.dropout import Dropout
+from bert_parity.kernels.core.epilogue import ACTIVATIONS, Epilogue
 from bert_parity.kernels.cpu import linear as cpu
-from bert_parity.kernels.cuda import linear as cuda
-from bert_parity.kernels.cuda.weight_gradient import weight_gradients
-from bert_parity.kernels.dropout import Dropout
-from bert_parity.kernels.epilogue import ACTIVATIONS, Epilogue
+from bert_parity.kernels.cuda.gemm import linear as cuda
+from bert_parity.kernels.cuda.gemm.weight_gradient import weight_gradients
 from bert_parity.kernels.ops.checks import active_dropout, require, require_float, require_matrix
 
 

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from bert_parity.kernels.buffer import Buffer
 from bert_parity.kernels.context import Context
+from bert_parity.kernels.core.buffer import Buffer
+from bert_parity.kernels.core.dropout import Dropout
+from bert_parity.kernels.core.sequences import Sequences
 from bert_parity.kernels.cpu import norm as cpu
-from bert_parity.kernels.cuda import norm as cuda
-from bert_parity.kernels.dropout import Dropout
+from bert_parity.kernels.cuda.rows import norm as cuda
 from bert_parity.kernels.ops.checks import (
     active_dropout,
     require,
@@ -16,7 +17,6 @@ from bert_parity.kernels.ops.checks import (
     require_matrix,
     require_sequences,
 )
-from bert_parity.kernels.sequences import Sequences
 
 MAX_WIDTH = 8192
 

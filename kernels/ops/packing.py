@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from bert_parity.kernels.buffer import NUMPY_DTYPES, Buffer
 from bert_parity.kernels.context import Context
+from bert_parity.kernels.core.buffer import NUMPY_DTYPES, Buffer
+from bert_parity.kernels.core.sequences import Sequences
 from bert_parity.kernels.cpu import packing as cpu
-from bert_parity.kernels.cuda import packing as cuda
+from bert_parity.kernels.cuda.rows import packing as cuda
 from bert_parity.kernels.ops.checks import MAX_EXTENT, require, require_matrix
 from bert_parity.kernels.ops.convert import convert
-from bert_parity.kernels.sequences import Sequences
 
 
 class MaskIndex(NamedTuple):

@@ -7,16 +7,16 @@ from __future__ import annotations
 
 import math
 
-from bert_parity.kernels.buffer import Buffer
 from bert_parity.kernels.context import Context
+from bert_parity.kernels.core.buffer import Buffer
+from bert_parity.kernels.core.dropout import Dropout
+from bert_parity.kernels.core.keep_bits import byte_count, wide_threshold
+from bert_parity.kernels.core.views import broadcast
 from bert_parity.kernels.cpu import probabilities as cpu
-from bert_parity.kernels.cuda import probabilities as cuda
-from bert_parity.kernels.dropout import Dropout
-from bert_parity.kernels.keep_bits import byte_count, wide_threshold
+from bert_parity.kernels.cuda.attention import probabilities as cuda
 from bert_parity.kernels.ops.checks import MAX_EXTENT, active_dropout, require, require_device, require_float
 from bert_parity.kernels.ops.convert import convert
 from bert_parity.kernels.ops.strided import require_view
-from bert_parity.kernels.views import broadcast
 
 
 def _require_shape(shape: tuple[int, ...]) -> None:

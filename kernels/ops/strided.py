@@ -1,11 +1,11 @@
-"""Copies and matrix products over the views of kernels/views.py."""
+"""Copies and matrix products over the views of kernels/core/views.py."""
 
 from __future__ import annotations
 
-from bert_parity.kernels.buffer import Buffer
 from bert_parity.kernels.context import Context
+from bert_parity.kernels.core.buffer import Buffer
 from bert_parity.kernels.cpu import strided as cpu
-from bert_parity.kernels.cuda import strided as cuda
+from bert_parity.kernels.cuda.gemm import strided as cuda
 from bert_parity.kernels.ops.checks import MAX_EXTENT, require_device, require_float
 
 

@@ -2,8 +2,8 @@
 
 import argparse
 
-from bert_parity.fixtures.export import convert_checkpoint
-from bert_parity.fixtures.schemes import SCHEMES
+from bert_parity.fixtures.io.export import convert_checkpoint
+from bert_parity.fixtures.naming.schemes import SCHEMES
 from bert_parity.parity.commands import options
 
 

@@ -7,14 +7,14 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
-from bert_parity.fixtures.atomic import write_text
+from bert_parity.fixtures.core.atomic import write_text
 from bert_parity.parity import health
 from bert_parity.parity.commands import options
 from bert_parity.parity.health import BROKEN, MARK, OK, Result
 from bert_parity.parity.reports.data import as_json
-from bert_parity.parity.targets.framework import FRAMEWORKS
-from bert_parity.parity.targets.pool import check_interpreters
-from bert_parity.parity.targets.process import python_command
+from bert_parity.parity.runners.framework import FRAMEWORKS
+from bert_parity.parity.runners.pool import check_interpreters
+from bert_parity.parity.runners.process import python_command
 
 _TIMEOUT = 180
 

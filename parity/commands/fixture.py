@@ -2,7 +2,7 @@
 
 import argparse
 
-from bert_parity.fixtures.hdf5 import STORAGE_DTYPES, save_fixture
+from bert_parity.fixtures.io.fixture_file import STORAGE_DTYPES, save_fixture
 from bert_parity.parity.commands import options
 
 

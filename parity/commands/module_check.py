@@ -4,8 +4,8 @@ import argparse
 from collections.abc import Callable
 from dataclasses import fields, replace
 
-from bert_parity.fixtures.atomic import write_text
-from bert_parity.fixtures.errors import InputError
+from bert_parity.fixtures.core.atomic import write_text
+from bert_parity.fixtures.core.errors import InputError
 from bert_parity.parity.commands import options
 from bert_parity.parity.replacements import report
 from bert_parity.parity.replacements.apex import MASKS
@@ -13,8 +13,8 @@ from bert_parity.parity.replacements.checking import check_module, in_workers
 from bert_parity.parity.replacements.subject import Subject
 from bert_parity.parity.replacements.table import SUBJECTS, TARGETS
 from bert_parity.parity.reports.data import as_json
-from bert_parity.parity.targets import pool
-from bert_parity.parity.targets.spec import Target
+from bert_parity.parity.runners import pool
+from bert_parity.parity.runners.spec import Target
 
 # What means the same for a module as for an encoder. `batch` and `layers` are fields of a subject.
 _SHARED = {"seed", "seeds", "target", "dtype", "device", "dropout", "python", "timeout", "quiet", "require"}

@@ -7,18 +7,18 @@ import time
 from dataclasses import fields
 from pathlib import Path
 
-from bert_parity.fixtures.atomic import write_text
-from bert_parity.fixtures.fixture import Fixture
-from bert_parity.fixtures.generate import PRESETS
-from bert_parity.parity.arrays import DTYPES
+from bert_parity.fixtures.core.atomic import write_text
+from bert_parity.fixtures.scenarios.fixture import Fixture
+from bert_parity.fixtures.scenarios.generate import PRESETS
 from bert_parity.parity.checking import Plan
+from bert_parity.parity.core.arrays import DTYPES
+from bert_parity.parity.core.results import Report
+from bert_parity.parity.core.settings import DEVICES, MASK_CONVENTIONS, Settings
 from bert_parity.parity.inputs import choose_fixture, read_mapping
 from bert_parity.parity.reports.data import as_json, report_data
 from bert_parity.parity.reports.html import web_page
-from bert_parity.parity.results import Report
-from bert_parity.parity.settings import DEVICES, MASK_CONVENTIONS, Settings
-from bert_parity.parity.targets.pool import Pool, Progress
-from bert_parity.parity.targets.spec import BUILT_IN, Target
+from bert_parity.parity.runners.pool import Pool, Progress
+from bert_parity.parity.runners.spec import BUILT_IN, Target
 
 _FIXTURE_OPTIONS = (
     "preset",

@@ -3,12 +3,12 @@
 import argparse
 import contextlib
 
-from bert_parity.fixtures.errors import InputError
+from bert_parity.fixtures.core.errors import InputError
 from bert_parity.parity.checking import on_this_machine, oracle_for, start_targets
 from bert_parity.parity.commands import options
 from bert_parity.parity.portable import export_trace
+from bert_parity.parity.runners.recorder import Mishap
 from bert_parity.parity.sizes import require_disk
-from bert_parity.parity.targets.recorder import Mishap
 from bert_parity.parity.verdict.yardsticks import OracleYardstick
 
 

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from bert_parity.fixtures.atomic import write_text
-from bert_parity.fixtures.errors import InputError
+from bert_parity.fixtures.core.atomic import write_text
+from bert_parity.fixtures.core.errors import InputError
 from bert_parity.parity.checking import run_check
 from bert_parity.parity.commands import module_check, options
+from bert_parity.parity.core.results import Report
 from bert_parity.parity.reports.data import as_json, pair_data
 from bert_parity.parity.reports.wording import count, ratio_text, subject_lines, verdict_line
-from bert_parity.parity.results import Report
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

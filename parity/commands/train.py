@@ -3,8 +3,8 @@
 import argparse
 import contextlib
 
-from bert_parity.fixtures.atomic import write_text
-from bert_parity.fixtures.errors import InputError
+from bert_parity.fixtures.core.atomic import write_text
+from bert_parity.fixtures.core.errors import InputError
 from bert_parity.parity.commands import options
 from bert_parity.parity.reports.data import as_json
 from bert_parity.parity.training import reports

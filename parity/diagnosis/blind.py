@@ -5,17 +5,17 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from bert_parity.fixtures.fixture import Fixture
-from bert_parity.parity.arrays import cast
+from bert_parity.fixtures.scenarios.fixture import Fixture
+from bert_parity.parity.core.arrays import cast
+from bert_parity.parity.core.settings import Settings
+from bert_parity.parity.core.tensors import CHAIN, FORWARD, PROBE, Key
+from bert_parity.parity.core.trace import Header, MemoryTrace
 from bert_parity.parity.diagnosis.edits import Scene
 from bert_parity.parity.diagnosis.faults import KNOWN
 from bert_parity.parity.diagnosis.replay import Placed, Stack, few_sequences
 from bert_parity.parity.oracle.model import Oracle
 from bert_parity.parity.probes import probe_fixture
-from bert_parity.parity.settings import Settings
 from bert_parity.parity.sizes import oracle_module
-from bert_parity.parity.tensors import CHAIN, FORWARD, PROBE, Key
-from bert_parity.parity.trace import Header, MemoryTrace
 from bert_parity.parity.verdict.comparison import Comparison
 from bert_parity.parity.verdict.judge import Judge
 from bert_parity.parity.verdict.yardsticks import OracleYardstick

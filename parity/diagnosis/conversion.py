@@ -4,15 +4,15 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from bert_parity.fixtures.parameters import split_name
-from bert_parity.parity.arrays import round_to, upload
+from bert_parity.fixtures.model.parameters import split_name
+from bert_parity.parity.core.arrays import round_to, upload
+from bert_parity.parity.core.results import Finding
+from bert_parity.parity.core.tensors import FORWARD, WEIGHTS, Key
+from bert_parity.parity.core.trace import Tensors
 from bert_parity.parity.diagnosis.edits import Fault, Scene
 from bert_parity.parity.diagnosis.faults import KNOWN
 from bert_parity.parity.oracle.model import Oracle
 from bert_parity.parity.probes import with_embeddings
-from bert_parity.parity.results import Finding
-from bert_parity.parity.tensors import FORWARD, WEIGHTS, Key
-from bert_parity.parity.trace import Tensors
 from bert_parity.parity.verdict.allowance import expect_weight
 
 _SAMPLE = 4096

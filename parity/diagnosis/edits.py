@@ -5,11 +5,11 @@ from dataclasses import dataclass, field, fields, replace
 
 import numpy as np
 
-from bert_parity.fixtures.config import BertConfig
-from bert_parity.parity.arrays import Array
+from bert_parity.fixtures.model.config import BertConfig
+from bert_parity.parity.core.arrays import Array
+from bert_parity.parity.core.tensors import FORWARD
 from bert_parity.parity.oracle.arithmetic import Exact
 from bert_parity.parity.oracle.layer import PROJECTIONS, Layer, Saved
-from bert_parity.parity.tensors import FORWARD
 
 Edit = Callable[[Layer], Layer]
 Rewrite = Callable[[Mapping[str, Array]], dict[str, Array]]  # The weights that change, from all of them.

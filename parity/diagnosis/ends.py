@@ -6,7 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bert_parity.parity.arrays import upload
+from bert_parity.parity.core.arrays import upload
+from bert_parity.parity.core.results import Finding
+from bert_parity.parity.core.tensors import BACKWARD, CHAIN, EMBEDDINGS, FORWARD, UNTYPED, Key
+from bert_parity.parity.core.trace import Tensors
 from bert_parity.parity.diagnosis.faults import KNOWN, USUAL_EPS, eps_detail, gradient_detail
 from bert_parity.parity.diagnosis.fitting import fit, roundings
 from bert_parity.parity.diagnosis.inquiry import UNEXPLAINED, non_finite
@@ -15,9 +18,6 @@ from bert_parity.parity.ends import looked_up
 from bert_parity.parity.oracle.arithmetic import Exact, Honest
 from bert_parity.parity.oracle.ends import embed, pool
 from bert_parity.parity.oracle.model import Oracle
-from bert_parity.parity.results import Finding
-from bert_parity.parity.tensors import BACKWARD, CHAIN, EMBEDDINGS, FORWARD, UNTYPED, Key
-from bert_parity.parity.trace import Tensors
 from bert_parity.parity.verdict.allowance import expect
 from bert_parity.parity.verdict.comparison import Comparison, Expected, root_mean_square
 from bert_parity.parity.verdict.ends import of_embeddings, of_pooler

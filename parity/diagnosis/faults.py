@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from bert_parity.fixtures import draws
-from bert_parity.parity.arrays import Array, keep_mantissa
+from bert_parity.fixtures.scenarios import draws
+from bert_parity.parity.core.arrays import Array, keep_mantissa
+from bert_parity.parity.core.tensors import BACKWARD, BACKWARD_ORDER, FORWARD
 from bert_parity.parity.diagnosis import weight_faults
 from bert_parity.parity.diagnosis.edits import (
     DENSE,
@@ -21,7 +22,6 @@ from bert_parity.parity.diagnosis.edits import (
     with_key_bias,
 )
 from bert_parity.parity.oracle.layer import Layer
-from bert_parity.parity.tensors import BACKWARD, BACKWARD_ORDER, FORWARD
 
 USUAL_EPS = (1e-5, 1e-12, 1e-6, 1e-8, 1e-3)
 _BLOCKS = (("attention",), ("ffn",), ("attention", "ffn"))

@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from bert_parity.parity.core.results import Finding
+from bert_parity.parity.core.tensors import FORWARD, PROBE, QKV, UNSEEN, Key
 from bert_parity.parity.diagnosis import signatures
 from bert_parity.parity.diagnosis.edits import Family, Fault, Scene
 from bert_parity.parity.diagnosis.faults import KNOWN
 from bert_parity.parity.diagnosis.fitting import fit, roundings
 from bert_parity.parity.diagnosis.replay import Evidence, Placed, failing_in
-from bert_parity.parity.results import Finding
-from bert_parity.parity.tensors import FORWARD, PROBE, QKV, UNSEEN, Key
 from bert_parity.parity.verdict.comparison import Comparison, root_mean_square
 
 _SHRINK = 0.5  # A replay must at least halve the error, or one just over the allowance would fit by chance.

@@ -6,20 +6,10 @@ from functools import cached_property
 
 import numpy as np
 
-from bert_parity.parity.arrays import upload
-from bert_parity.parity.diagnosis.conversion import explain_weights
-from bert_parity.parity.diagnosis.edits import Scene
-from bert_parity.parity.diagnosis.ends import explain_end
-from bert_parity.parity.diagnosis.faults import KNOWN
-from bert_parity.parity.diagnosis.inquiry import UNEXPLAINED, Inquiry, Shared, non_finite
-from bert_parity.parity.diagnosis.replay import Evidence, failing_in, few_sequences
-from bert_parity.parity.diagnosis.stages import first_wrong_layer
-from bert_parity.parity.oracle.model import Oracle
-from bert_parity.parity.probes import probe_fixture, with_embeddings
-from bert_parity.parity.results import Finding
-from bert_parity.parity.settings import Settings
-from bert_parity.parity.sizes import forward_operations
-from bert_parity.parity.tensors import (
+from bert_parity.parity.core.arrays import upload
+from bert_parity.parity.core.results import Finding
+from bert_parity.parity.core.settings import Settings
+from bert_parity.parity.core.tensors import (
     BACKWARD,
     CHAIN,
     EMBEDDINGS,
@@ -30,7 +20,17 @@ from bert_parity.parity.tensors import (
     WEIGHTS,
     Key,
 )
-from bert_parity.parity.trace import STILL, Header, Tensors
+from bert_parity.parity.core.trace import STILL, Header, Tensors
+from bert_parity.parity.diagnosis.conversion import explain_weights
+from bert_parity.parity.diagnosis.edits import Scene
+from bert_parity.parity.diagnosis.ends import explain_end
+from bert_parity.parity.diagnosis.faults import KNOWN
+from bert_parity.parity.diagnosis.inquiry import UNEXPLAINED, Inquiry, Shared, non_finite
+from bert_parity.parity.diagnosis.replay import Evidence, failing_in, few_sequences
+from bert_parity.parity.diagnosis.stages import first_wrong_layer
+from bert_parity.parity.oracle.model import Oracle
+from bert_parity.parity.probes import probe_fixture, with_embeddings
+from bert_parity.parity.sizes import forward_operations
 from bert_parity.parity.verdict.judge import Judge, Judgement
 from bert_parity.parity.verdict.yardsticks import OracleYardstick, isolated_case
 

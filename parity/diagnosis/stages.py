@@ -6,10 +6,10 @@ whatever else is wrong in it. So the layers get their weights one by one, until 
 
 from dataclasses import replace
 
+from bert_parity.parity.core.tensors import CHAIN, FORWARD, Key
+from bert_parity.parity.core.trace import STAGE, Tensors
 from bert_parity.parity.oracle.model import Oracle
 from bert_parity.parity.probes import staged_fixture
-from bert_parity.parity.tensors import CHAIN, FORWARD, Key
-from bert_parity.parity.trace import STAGE, Tensors
 from bert_parity.parity.verdict.yardsticks import OracleYardstick
 
 

@@ -7,8 +7,8 @@ from functools import partial
 
 import numpy as np
 
-from bert_parity.fixtures import draws
-from bert_parity.parity.arrays import Array
+from bert_parity.fixtures.scenarios import draws
+from bert_parity.parity.core.arrays import Array
 from bert_parity.parity.diagnosis.edits import DENSE, RESULT_OF, Fault, Scene, in_weights
 from bert_parity.parity.oracle.layer import PROJECTIONS
 from bert_parity.parity.oracle.model import NORMS

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from bert_parity.parity.arrays import Array, module_of
+from bert_parity.parity.core.arrays import Array, module_of
 from bert_parity.parity.oracle.arithmetic import Exact
 
 _TANH_GAIN, _TANH_CUBIC = math.sqrt(2 / math.pi), 0.044715

@@ -6,8 +6,8 @@ from types import ModuleType
 
 import numpy as np
 
-from bert_parity.fixtures import draws
-from bert_parity.parity.arrays import Array, cast, module_of, round_to, unit_roundoff
+from bert_parity.fixtures.scenarios import draws
+from bert_parity.parity.core.arrays import Array, cast, module_of, round_to, unit_roundoff
 
 # Adding n terms of random sign one after another, the worst order in real use, leaves a relative error
 # of about this many unit roundoffs times sqrt(n).

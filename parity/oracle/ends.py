@@ -7,10 +7,10 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
+from bert_parity.parity.core.tensors import BACKWARD, EMBEDDINGS, FORWARD, Key
 from bert_parity.parity.oracle.arithmetic import Exact
 from bert_parity.parity.oracle.layer import standardise, standardise_backward
 from bert_parity.parity.oracle.model import Oracle
-from bert_parity.parity.tensors import BACKWARD, EMBEDDINGS, FORWARD, Key
 
 Arrays = Mapping[str, np.ndarray]
 

@@ -9,10 +9,10 @@ The tokens of all sequences are the rows of one [tokens, width] array.
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from bert_parity.parity.arrays import Array, module_of
+from bert_parity.parity.core.arrays import Array, module_of
+from bert_parity.parity.core.tensors import BACKWARD, FORWARD
 from bert_parity.parity.oracle.activations import ACTIVATIONS
 from bert_parity.parity.oracle.arithmetic import Exact
-from bert_parity.parity.tensors import BACKWARD, FORWARD
 
 # Called with each tensor's direction, name and value. The computation goes on with what it returns.
 Tap = Callable[[str, str, Array], Array]

@@ -7,9 +7,9 @@ from types import ModuleType
 
 import numpy as np
 
-from bert_parity.fixtures.fixture import Fixture
-from bert_parity.kernels import dropout
-from bert_parity.parity.arrays import Array, round_to, upload
+from bert_parity.fixtures.scenarios.fixture import Fixture
+from bert_parity.kernels.core import dropout
+from bert_parity.parity.core.arrays import Array, round_to, upload
 from bert_parity.parity.oracle.arithmetic import Honest
 from bert_parity.parity.oracle.layer import Layer, Masks
 

@@ -8,10 +8,11 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from bert_parity.fixtures import draws
-from bert_parity.fixtures.errors import InputError
-from bert_parity.kernels import dropout
-from bert_parity.parity.arrays import Array, module_of
+from bert_parity.fixtures.core.errors import InputError
+from bert_parity.fixtures.scenarios import draws
+from bert_parity.kernels.core import dropout
+from bert_parity.parity.core.arrays import Array, module_of
+from bert_parity.parity.core.settings import Settings
 from bert_parity.parity.oracle.arithmetic import Exact
 from bert_parity.parity.replacements import oracle
 from bert_parity.parity.replacements.subject import (
@@ -24,7 +25,6 @@ from bert_parity.parity.replacements.subject import (
     draw_parameter,
     require_keys,
 )
-from bert_parity.parity.settings import Settings
 
 MASKS = ("padding", "time", "additive", "none")
 

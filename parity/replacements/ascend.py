@@ -6,10 +6,11 @@ from types import ModuleType
 
 import numpy as np
 
-from bert_parity.encoders.replacements.ascend import INPUTS, RESULTS, plain_attention
-from bert_parity.fixtures import draws
-from bert_parity.kernels import keep_bits
-from bert_parity.parity.arrays import Array, module_of
+from bert_parity.encoders.compat.ascend import INPUTS, RESULTS, plain_attention
+from bert_parity.fixtures.scenarios import draws
+from bert_parity.kernels.core import keep_bits
+from bert_parity.parity.core.arrays import Array, module_of
+from bert_parity.parity.core.settings import Settings
 from bert_parity.parity.oracle.arithmetic import Exact
 from bert_parity.parity.replacements import oracle
 from bert_parity.parity.replacements.subject import (
@@ -21,7 +22,6 @@ from bert_parity.parity.replacements.subject import (
     draw_parameter,
     require_keys,
 )
-from bert_parity.parity.settings import Settings
 
 _PARAMETERS = {
     f"{name}_{kind}": f"{name.removesuffix('_proj')}.{kind}"

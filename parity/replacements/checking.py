@@ -11,22 +11,22 @@ from typing import Any, cast
 
 import numpy as np
 
-from bert_parity.fixtures.memory import require_memory
+from bert_parity.fixtures.core.memory import require_memory
 from bert_parity.kernels.backends import cuda_problem
-from bert_parity.parity.arrays import Array, download, module_of, upload
 from bert_parity.parity.checking import on_this_machine
+from bert_parity.parity.core.arrays import Array, download, module_of, upload
+from bert_parity.parity.core.results import ERROR, FAILED, PASSED, SKIPPED, Pair
+from bert_parity.parity.core.settings import Settings
+from bert_parity.parity.core.tensors import FORWARD, Key
+from bert_parity.parity.core.trace import Header
 from bert_parity.parity.oracle.arithmetic import Exact, Honest
 from bert_parity.parity.replacements import running
 from bert_parity.parity.replacements.running import Recording, Request
 from bert_parity.parity.replacements.subject import SEEDED, TIMING, Arrays, Subject, for_oracle
 from bert_parity.parity.replacements.table import TARGETS
-from bert_parity.parity.results import ERROR, FAILED, PASSED, SKIPPED, Pair
-from bert_parity.parity.settings import Settings
-from bert_parity.parity.targets.process import Worker, usable_cores
-from bert_parity.parity.targets.recorder import Mishap
-from bert_parity.parity.targets.spec import Target
-from bert_parity.parity.tensors import FORWARD, Key
-from bert_parity.parity.trace import Header
+from bert_parity.parity.runners.process import Worker, usable_cores
+from bert_parity.parity.runners.recorder import Mishap
+from bert_parity.parity.runners.spec import Target
 from bert_parity.parity.verdict.allowance import BETWEEN_TARGETS, expect, for_target
 from bert_parity.parity.verdict.comparison import Allowance, Comparison, Expected, root_mean_square
 

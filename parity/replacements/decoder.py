@@ -14,10 +14,11 @@ from typing import Any
 
 import numpy as np
 
-from bert_parity.encoders.replacements.decoder_weights import NAMES, cache_shapes, layer_shapes
-from bert_parity.fixtures import draws
-from bert_parity.fixtures.errors import InputError
-from bert_parity.parity.arrays import Array, cast, download
+from bert_parity.encoders.compat.decoder_weights import NAMES, cache_shapes, layer_shapes
+from bert_parity.fixtures.core.errors import InputError
+from bert_parity.fixtures.scenarios import draws
+from bert_parity.parity.core.arrays import Array, cast, download
+from bert_parity.parity.core.settings import Settings
 from bert_parity.parity.oracle.arithmetic import Exact
 from bert_parity.parity.replacements import oracle
 from bert_parity.parity.replacements.subject import (
@@ -30,7 +31,6 @@ from bert_parity.parity.replacements.subject import (
     draw_parameter,
     for_oracle,
 )
-from bert_parity.parity.settings import Settings
 
 RUNS = ("free", "fed", "fresh")
 

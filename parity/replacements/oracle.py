@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from bert_parity.parity.arrays import Array, module_of
+from bert_parity.parity.core.arrays import Array, module_of
 from bert_parity.parity.oracle.arithmetic import Exact
 from bert_parity.parity.oracle.layer import standardise
 

@@ -9,16 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from bert_parity.fixtures.errors import InputError, first_line
-from bert_parity.parity.arrays import BFLOAT16
+from bert_parity.fixtures.core.errors import InputError, first_line
+from bert_parity.parity.core.arrays import BFLOAT16
+from bert_parity.parity.core.results import ERROR, SKIPPED
+from bert_parity.parity.core.settings import Settings
 from bert_parity.parity.replacements.subject import Arrays, Subject, Trial
 from bert_parity.parity.replacements.table import SUBJECTS, TARGETS
-from bert_parity.parity.results import ERROR, SKIPPED
-from bert_parity.parity.settings import Settings
-from bert_parity.parity.targets import building, worker
-from bert_parity.parity.targets.framework import imported_frameworks, side_of
-from bert_parity.parity.targets.recorder import Mishap
-from bert_parity.parity.targets.spec import CannotRun, Job, Target
+from bert_parity.parity.runners import building, worker
+from bert_parity.parity.runners.framework import imported_frameworks, side_of
+from bert_parity.parity.runners.recorder import Mishap
+from bert_parity.parity.runners.spec import CannotRun, Job, Target
 
 _ABOUT = "about"
 _FRAMES_SHOWN = 4

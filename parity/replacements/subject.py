@@ -10,12 +10,12 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from bert_parity.fixtures import draws
-from bert_parity.fixtures.errors import InputError
-from bert_parity.parity.arrays import Array, cast, round_to, upload
+from bert_parity.fixtures.core.errors import InputError
+from bert_parity.fixtures.scenarios import draws
+from bert_parity.parity.core.arrays import Array, cast, round_to, upload
+from bert_parity.parity.core.settings import Settings
 from bert_parity.parity.oracle.arithmetic import Exact
-from bert_parity.parity.settings import Settings
-from bert_parity.parity.targets.framework import Framework, Tensor
+from bert_parity.parity.runners.framework import Framework, Tensor
 
 Arrays = dict[str, np.ndarray]
 """Results are named "direction/tensor". Those in SEEDED and TIMING are not the oracle's."""

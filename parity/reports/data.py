@@ -4,9 +4,9 @@ import json
 import math
 from typing import Any
 
+from bert_parity.parity.core.results import Pair, Report, Subject, TargetResult
+from bert_parity.parity.core.tensors import Key
 from bert_parity.parity.reports.wording import position, verdict_line
-from bert_parity.parity.results import Pair, Report, Subject, TargetResult
-from bert_parity.parity.tensors import Key
 from bert_parity.parity.verdict.comparison import Comparison
 
 SCHEMA = 1

@@ -10,9 +10,9 @@ from html import escape
 
 import numpy as np
 
+from bert_parity.parity.core.results import Subject, TargetResult
+from bert_parity.parity.core.tensors import BACKWARD, CHAIN, FORWARD, Key
 from bert_parity.parity.reports.wording import ratio_text
-from bert_parity.parity.results import Subject, TargetResult
-from bert_parity.parity.tensors import BACKWARD, CHAIN, FORWARD, Key
 from bert_parity.parity.verdict.comparison import Comparison
 
 # Error over allowance: blues pass and reds fail, which colour-blind readers tell apart too.

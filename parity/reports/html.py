@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator
 from html import escape
 from pathlib import Path
 
+from bert_parity.parity.core.results import ERROR, FAILED, PASSED, SKIPPED, Report, TargetResult
 from bert_parity.parity.reports import figures, wording
-from bert_parity.parity.results import ERROR, FAILED, PASSED, SKIPPED, Report, TargetResult
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
 _URGENCY = (FAILED, ERROR, PASSED, SKIPPED)

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from bert_parity.parity.core.results import FAILED, Report, Subject, TargetResult
+from bert_parity.parity.core.tensors import BACKWARD, FORWARD
 from bert_parity.parity.reports import wording
-from bert_parity.parity.results import FAILED, Report, Subject, TargetResult
-from bert_parity.parity.tensors import BACKWARD, FORWARD
 from bert_parity.parity.verdict.comparison import Comparison
 
 _WIDTH = 100

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from bert_parity.parity.results import ERROR, FAILED, PASSED, SKIPPED, Finding, Pair, Report, Subject
-from bert_parity.parity.tensors import CHAIN, ISOLATED, PROBE, QKV, SEGMENTED, UNTYPED, WEIGHTS
+from bert_parity.parity.core.results import ERROR, FAILED, PASSED, SKIPPED, Finding, Pair, Report, Subject
+from bert_parity.parity.core.tensors import CHAIN, ISOLATED, PROBE, QKV, SEGMENTED, UNTYPED, WEIGHTS
 from bert_parity.parity.verdict.comparison import Comparison
 
 _RUNS = {

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bert_parity.fixtures.errors import InputError
-from bert_parity.fixtures.parameters import LAYER_PARAMETERS, layer_parameter
-from bert_parity.parity.arrays import Array
+from bert_parity.fixtures.core.errors import InputError
+from bert_parity.fixtures.model.parameters import LAYER_PARAMETERS, layer_parameter
+from bert_parity.parity.core.arrays import Array
 from bert_parity.parity.oracle.arithmetic import Exact, Honest
 from bert_parity.parity.oracle.model import Oracle
 from bert_parity.parity.training import task

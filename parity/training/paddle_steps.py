@@ -9,10 +9,10 @@ from paddle.base import framework as graphs
 
 from bert_parity.encoders.paddle import BertEncoder
 from bert_parity.encoders.paddle.program import EncoderProgram
-from bert_parity.fixtures.config import BertConfig
-from bert_parity.parity.settings import Settings
-from bert_parity.parity.targets.framework import Framework, Tensor
-from bert_parity.parity.targets.models import DynamicModel, StaticModel
+from bert_parity.fixtures.model.config import BertConfig
+from bert_parity.parity.core.settings import Settings
+from bert_parity.parity.runners.framework import Framework, Tensor
+from bert_parity.parity.runners.models import DynamicModel, StaticModel
 from bert_parity.parity.training import task
 from bert_parity.parity.training.stepping import Step, Trainer
 from bert_parity.parity.training.task import Recipe, Task, squared_error

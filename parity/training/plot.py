@@ -5,8 +5,8 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
-from bert_parity.fixtures.atomic import atomic_path
-from bert_parity.fixtures.errors import InputError
+from bert_parity.fixtures.core.atomic import atomic_path
+from bert_parity.fixtures.core.errors import InputError
 from bert_parity.parity.training.reports import title
 from bert_parity.parity.training.running import TrainingReport
 

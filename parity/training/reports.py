@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from bert_parity.parity.core.results import ERROR, FAILED, PASSED, SKIPPED
 from bert_parity.parity.reports.wording import ratio_text
-from bert_parity.parity.results import ERROR, FAILED, PASSED, SKIPPED
 from bert_parity.parity.training.running import Result, TrainingReport
 from bert_parity.parity.training.task import WATCHED
 

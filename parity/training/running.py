@@ -4,15 +4,15 @@ from dataclasses import asdict, dataclass, field, replace
 
 import numpy as np
 
-from bert_parity.fixtures.errors import InputError
-from bert_parity.fixtures.fixture import Fixture
-from bert_parity.fixtures.memory import require_memory
+from bert_parity.fixtures.core.errors import InputError
+from bert_parity.fixtures.core.memory import require_memory
+from bert_parity.fixtures.scenarios.fixture import Fixture
 from bert_parity.parity.checking import Plan, on_this_machine, oracle_for
-from bert_parity.parity.results import ERROR, FAILED, PASSED, SKIPPED
-from bert_parity.parity.settings import Settings
+from bert_parity.parity.core.results import ERROR, FAILED, PASSED, SKIPPED
+from bert_parity.parity.core.settings import Settings
+from bert_parity.parity.runners.pool import Pool
+from bert_parity.parity.runners.recorder import Mishap
 from bert_parity.parity.sizes import default_timeout, forward_operations
-from bert_parity.parity.targets.pool import Pool
-from bert_parity.parity.targets.recorder import Mishap
 from bert_parity.parity.training.oracles import train_twins
 from bert_parity.parity.training.stepping import read_history
 from bert_parity.parity.training.task import WATCHED, Recipe, watched_elements

@@ -7,17 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from bert_parity.fixtures.fixture import Fixture
-from bert_parity.fixtures.parameter_map import ParameterMap
-from bert_parity.parity.targets.building import built
-from bert_parity.parity.targets.framework import Tensor
-from bert_parity.parity.targets.models import DynamicModel, Model
-from bert_parity.parity.targets.recorder import describe, with_dropout
-from bert_parity.parity.targets.recording import Run
-from bert_parity.parity.targets.spec import Job, Target
-from bert_parity.parity.targets.weights import Parameters
-from bert_parity.parity.tensors import FORWARD, Key
-from bert_parity.parity.trace import Header, Tensors, TraceWriter, writing
+from bert_parity.fixtures.naming.parameter_map import ParameterMap
+from bert_parity.fixtures.scenarios.fixture import Fixture
+from bert_parity.parity.core.tensors import FORWARD, Key
+from bert_parity.parity.core.trace import Header, Tensors, TraceWriter, writing
+from bert_parity.parity.runners.building import built
+from bert_parity.parity.runners.framework import Tensor
+from bert_parity.parity.runners.models import DynamicModel, Model
+from bert_parity.parity.runners.recorder import describe, with_dropout
+from bert_parity.parity.runners.recording import Run
+from bert_parity.parity.runners.spec import Job, Target
+from bert_parity.parity.runners.weights import Parameters
 from bert_parity.parity.training.task import Diary, History, Recipe, Task, squared_error
 
 _WATCHED, _FINAL = "training-watched", "training-final"

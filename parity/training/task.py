@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from bert_parity.fixtures import draws
-from bert_parity.fixtures.errors import InputError
-from bert_parity.fixtures.fixture import Fixture
-from bert_parity.parity.arrays import Array, download
+from bert_parity.fixtures.core.errors import InputError
+from bert_parity.fixtures.scenarios import draws
+from bert_parity.fixtures.scenarios.fixture import Fixture
+from bert_parity.parity.core.arrays import Array, download
 
 LEARNING_RATES = {"adamw": 1e-4, "sgd": 1e-3}
 BETAS = (0.9, 0.999)

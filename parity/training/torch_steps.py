@@ -2,7 +2,7 @@
 
 import torch
 
-from bert_parity.parity.targets.models import DynamicModel
+from bert_parity.parity.runners.models import DynamicModel
 from bert_parity.parity.training import task
 from bert_parity.parity.training.stepping import Trainer
 from bert_parity.parity.training.task import Recipe

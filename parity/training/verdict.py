@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bert_parity.parity.arrays import unit_roundoff
+from bert_parity.parity.core.arrays import unit_roundoff
 from bert_parity.parity.training.oracles import Twins
 from bert_parity.parity.training.task import History
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from bert_parity.parity.arrays import Array, download, module_of, upload
-from bert_parity.parity.tensors import Key
+from bert_parity.parity.core.arrays import Array, download, module_of, upload
+from bert_parity.parity.core.tensors import Key
 
 # Elements in one pass: within the cache on a CPU, and few launches on a GPU.
 _HOST_CHUNK, _DEVICE_CHUNK = 2**16, 2**24

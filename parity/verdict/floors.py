@@ -12,9 +12,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from bert_parity.fixtures.errors import InputError
-from bert_parity.parity.tensors import CHAIN, Key
-from bert_parity.parity.trace import Tensors
+from bert_parity.fixtures.core.errors import InputError
+from bert_parity.parity.core.tensors import CHAIN, Key
+from bert_parity.parity.core.trace import Tensors
 from bert_parity.parity.verdict.comparison import Allowance
 from bert_parity.parity.verdict.yardsticks import Expectations, Yardstick
 

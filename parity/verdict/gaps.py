@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
-from bert_parity.fixtures.errors import some_of
-from bert_parity.fixtures.fixture import Fixture
-from bert_parity.parity.settings import Settings
-from bert_parity.parity.tensors import BACKWARD, CHAIN, FORWARD, FORWARD_ORDER, ISOLATED, UNSEEN, Key
-from bert_parity.parity.trace import Header
+from bert_parity.fixtures.core.errors import some_of
+from bert_parity.fixtures.scenarios.fixture import Fixture
+from bert_parity.parity.core.settings import Settings
+from bert_parity.parity.core.tensors import BACKWARD, CHAIN, FORWARD, FORWARD_ORDER, ISOLATED, UNSEEN, Key
+from bert_parity.parity.core.trace import Header
 from bert_parity.parity.verdict.judge import Judgement
 
 # Known faults that are smaller than a dtype's own rounding. A test holds this to what `blind-spots` finds.

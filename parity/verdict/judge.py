@@ -5,11 +5,10 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from bert_parity.fixtures.fixture import Fixture
-from bert_parity.parity.arrays import Array, module_of, round_to, upload
-from bert_parity.parity.probes import with_embeddings
-from bert_parity.parity.settings import Settings
-from bert_parity.parity.tensors import (
+from bert_parity.fixtures.scenarios.fixture import Fixture
+from bert_parity.parity.core.arrays import Array, module_of, round_to, upload
+from bert_parity.parity.core.settings import Settings
+from bert_parity.parity.core.tensors import (
     BACKWARD,
     CHAIN,
     FORWARD,
@@ -20,7 +19,8 @@ from bert_parity.parity.tensors import (
     WEIGHTS,
     Key,
 )
-from bert_parity.parity.trace import Tensors
+from bert_parity.parity.core.trace import Tensors
+from bert_parity.parity.probes import with_embeddings
 from bert_parity.parity.verdict.allowance import BETWEEN_TARGETS, expect_weight, for_target
 from bert_parity.parity.verdict.comparison import Comparison, Expected, error_map
 from bert_parity.parity.verdict.yardsticks import Expectations, Yardstick, isolated_case

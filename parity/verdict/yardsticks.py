@@ -8,12 +8,9 @@ from typing import Protocol
 
 import numpy as np
 
-from bert_parity.fixtures.errors import InputError
-from bert_parity.parity.arrays import Array, cast, download, release_memory, upload
-from bert_parity.parity.oracle.layer import Layer
-from bert_parity.parity.oracle.model import Oracle
-from bert_parity.parity.probes import probe_fixture, with_embeddings
-from bert_parity.parity.tensors import (
+from bert_parity.fixtures.core.errors import InputError
+from bert_parity.parity.core.arrays import Array, cast, download, release_memory, upload
+from bert_parity.parity.core.tensors import (
     BACKWARD,
     CHAIN,
     EMBEDDINGS,
@@ -22,7 +19,10 @@ from bert_parity.parity.tensors import (
     UNSEEN,
     Key,
 )
-from bert_parity.parity.trace import PADDING, Tensors, layer_gradient, layer_input
+from bert_parity.parity.core.trace import PADDING, Tensors, layer_gradient, layer_input
+from bert_parity.parity.oracle.layer import Layer
+from bert_parity.parity.oracle.model import Oracle
+from bert_parity.parity.probes import probe_fixture, with_embeddings
 from bert_parity.parity.verdict.allowance import expect_in_layer
 from bert_parity.parity.verdict.comparison import Expected
 from bert_parity.parity.verdict.ends import of_embeddings, of_pooler

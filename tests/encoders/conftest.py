@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from bert_parity.fixtures.config import BertConfig
+from bert_parity.fixtures.model.config import BertConfig
 
 NOISE = {"float32": 2e-5, "float16": 6e-3, "bfloat16": 5e-2}
 

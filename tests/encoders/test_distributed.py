@@ -11,7 +11,7 @@ import sys
 import numpy as np
 import pytest
 
-from bert_parity.fixtures.config import BertConfig
+from bert_parity.fixtures.model.config import BertConfig
 
 CONFIG = BertConfig(50, 64, 2, 2, 96, "gelu", 0.0, 0.0, initializer_range=0.15)
 HIDDEN, GRADIENT = np.random.default_rng(0).standard_normal((2, 4, 7, 64), np.float32)

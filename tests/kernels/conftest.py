@@ -5,9 +5,9 @@ import pytest
 
 from bert_parity.kernels import ops
 from bert_parity.kernels.backends import use_backend
-from bert_parity.kernels.buffer import FLOAT_DTYPES, NUMPY_DTYPES, Buffer
 from bert_parity.kernels.context import Context
-from bert_parity.kernels.dropout import hidden_keep, keep_scale
+from bert_parity.kernels.core.buffer import FLOAT_DTYPES, NUMPY_DTYPES, Buffer
+from bert_parity.kernels.core.dropout import hidden_keep, keep_scale
 
 GUARD = 4096
 POISON = 0xFF  # NaN in every float dtype, and -1 in every integer one

@@ -4,9 +4,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from bert_parity.kernels import ops
-from bert_parity.kernels.buffer import split_heads
-from bert_parity.kernels.cuda import attention as launcher
-from bert_parity.kernels.dropout import Dropout, attention_keep, keep_scale
+from bert_parity.kernels.core.buffer import split_heads
+from bert_parity.kernels.core.dropout import Dropout, attention_keep, keep_scale
+from bert_parity.kernels.cuda.attention import attention as launcher
 
 KEY, SITE = 2**61 + 7, 4
 EDGES = [0, 1, 2, 15, 16, 17, 63, 64, 65, 127, 128, 129, 191, 192, 193, 255, 256, 257]

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from bert_parity.kernels.cuda import compiler
+from bert_parity.kernels.cuda.launch import compiler
 
 pytest.importorskip("cuda.bindings.nvrtc", reason="needs cuda-bindings and NVRTC")
 
@@ -43,7 +43,7 @@ def test_a_home_that_cannot_be_written_only_costs_time(tmp_path, monkeypatch):
 
 def test_eight_processes_at_once(cache):
     script = (
-        "import sys; from bert_parity.kernels.cuda import compiler as c\n"
+        "import sys; from bert_parity.kernels.cuda.launch import compiler as c\n"
         "sys.stdout.buffer.write(c.cached_cubin(c.program('reduce'), 'sm_80'))"
     )
     children = [subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE) for _ in range(8)]

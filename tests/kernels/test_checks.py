@@ -7,8 +7,8 @@ import pytest
 
 from bert_parity.kernels import ops
 from bert_parity.kernels.backends import backend_name, cuda_problem, use_backend
-from bert_parity.kernels.buffer import Heads, split_heads
-from bert_parity.kernels.dropout import Dropout
+from bert_parity.kernels.core.buffer import Heads, split_heads
+from bert_parity.kernels.core.dropout import Dropout
 
 
 def zeros(rig, *shape, dtype="float16"):

@@ -9,10 +9,10 @@ import sysconfig
 import pytest
 
 from bert_parity.kernels import context, ops
-from bert_parity.kernels.buffer import Buffer, split_heads
-from bert_parity.kernels.cuda import compiler, runtime, tensor_map
-from bert_parity.kernels.dropout import Dropout
-from bert_parity.kernels.epilogue import ACTIVATIONS
+from bert_parity.kernels.core.buffer import Buffer, split_heads
+from bert_parity.kernels.core.dropout import Dropout
+from bert_parity.kernels.core.epilogue import ACTIVATIONS
+from bert_parity.kernels.cuda.launch import compiler, runtime, tensor_map
 
 pytest.importorskip("cuda.bindings.nvrtc", reason="needs cuda-bindings and NVRTC")
 
@@ -118,7 +118,7 @@ def test_every_kernel_compiles_and_the_main_ones_do_not_spill(kernels_of, archit
 
 def test_the_workload_reaches_every_file(kernels_of):
     reached = {k.program.file for architecture in SHARED_LIMITS for k in kernels_of(architecture, everything)}
-    assert reached == {path.stem for path in compiler.SOURCES.glob("*.cu")}
+    assert reached == {path.stem for path in compiler.SOURCES.rglob("*.cu")}
 
 
 @pytest.mark.parametrize("architecture", SHARED_LIMITS)
@@ -144,7 +144,7 @@ def test_hopper_kernels_use_its_tensor_cores(kernels_of, machine_code):
 def test_the_kernels_that_start_early_are_those_that_wait(kernels_of):
     kernels = kernels_of("sm_90a", everything)
     for kernel in kernels:
-        text = (compiler.SOURCES / f"{kernel.program.file}.cu").read_text()
+        text = kernel.program.path.read_text()
         assert kernel.starts_early == ("await_earlier_kernels();" in text), kernel
     assert {kernel.starts_early for kernel in kernels} == {False, True}
 

@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import pytest
 
-from bert_parity.kernels.dropout import (
+from bert_parity.kernels.core.dropout import (
     SITES,
     attention_keep,
     hidden_keep,

@@ -3,8 +3,8 @@ import pytest
 from scipy.special import erf, expit
 
 from bert_parity.kernels import ops
-from bert_parity.kernels.cuda import product_hopper
-from bert_parity.kernels.dropout import Dropout
+from bert_parity.kernels.core.dropout import Dropout
+from bert_parity.kernels.cuda.gemm import product_hopper
 
 FUNCTIONS = {
     "gelu_erf": lambda x: x / 2 * (1 + erf(x / np.sqrt(2))),

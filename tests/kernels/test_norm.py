@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from bert_parity.kernels import ops
-from bert_parity.kernels.dropout import Dropout
+from bert_parity.kernels.core.dropout import Dropout
 
 
 def normalize(x, eps):

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from bert_parity.kernels import ops
-from bert_parity.kernels.buffer import NUMPY_DTYPES, Buffer
-from bert_parity.kernels.sequences import TILE_ROWS
+from bert_parity.kernels.core.buffer import NUMPY_DTYPES, Buffer
+from bert_parity.kernels.core.sequences import TILE_ROWS
 
 
 @pytest.mark.parametrize("mask_dtype", NUMPY_DTYPES)

@@ -1,9 +1,10 @@
 import numpy as np
 import pytest
 
-from bert_parity.kernels import keep_bits, ops
-from bert_parity.kernels.dropout import Dropout, attention_keep, keep_scale
-from bert_parity.kernels.views import narrow, permute, select
+from bert_parity.kernels import ops
+from bert_parity.kernels.core import keep_bits
+from bert_parity.kernels.core.dropout import Dropout, attention_keep, keep_scale
+from bert_parity.kernels.core.views import narrow, permute, select
 
 KEY = 0x1234_5678_9ABC_DEF1
 SHAPE = (2, 3, 5, 37)

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from bert_parity.kernels import ops, replay
-from bert_parity.kernels.buffer import Buffer
 from bert_parity.kernels.context import Context
+from bert_parity.kernels.core.buffer import Buffer
 
 
 def two_products(ctx, x, weight):

@@ -7,12 +7,12 @@ from contextlib import nullcontext
 import numpy as np
 import pytest
 
-from bert_parity.encoders import fused_layer
-from bert_parity.encoders.operation import Call
+from bert_parity.encoders.core.operation import Call
+from bert_parity.encoders.layer import fused_layer
 from bert_parity.kernels import context
-from bert_parity.kernels.buffer import Buffer
-from bert_parity.kernels.cuda import runtime, script, tensor_map
-from bert_parity.kernels.sequences import Sequences
+from bert_parity.kernels.core.buffer import Buffer
+from bert_parity.kernels.core.sequences import Sequences
+from bert_parity.kernels.cuda.launch import runtime, script, tensor_map
 
 ROWS, WIDTH, COUNT = 3000, 256, 40
 

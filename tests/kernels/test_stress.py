@@ -6,12 +6,12 @@ from functools import partial
 import numpy as np
 import pytest
 
-from bert_parity.encoders.layer import Batch, LayerSpec, LayerWeights, layer_backward, layer_forward
+from bert_parity.encoders.layer.steps import Batch, LayerSpec, LayerWeights, layer_backward, layer_forward
 from bert_parity.kernels import ops
 from bert_parity.kernels.backends import use_backend
-from bert_parity.kernels.buffer import Buffer, split_heads
 from bert_parity.kernels.context import Context
-from bert_parity.kernels.cuda import product_hopper
+from bert_parity.kernels.core.buffer import Buffer, split_heads
+from bert_parity.kernels.cuda.gemm import product_hopper
 
 SPEC = LayerSpec(0, 4, "gelu_erf", 1e-12, 0.1, 0.1)
 LENGTHS = [512, 0, 77, 300, 129, 448] * 6

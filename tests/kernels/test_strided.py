@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from bert_parity.kernels import ops
-from bert_parity.kernels.views import broadcast, narrow, permute, select
+from bert_parity.kernels.core.views import broadcast, narrow, permute, select
 
 
 @pytest.mark.parametrize("width", [16, 13])

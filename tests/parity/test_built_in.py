@@ -8,7 +8,7 @@ import pytest
 
 from bert_parity.kernels.cpu import activation, attention, norm
 from bert_parity.parity import check
-from bert_parity.parity.tensors import BACKWARD, CHAIN, FORWARD, ISOLATED, PROBE
+from bert_parity.parity.core.tensors import BACKWARD, CHAIN, FORWARD, ISOLATED, PROBE
 
 FUSED = ("torch-fused", "paddle-fused", "paddle-static")
 

@@ -12,9 +12,9 @@ from bert_parity.fixtures import (
     preset_fixture,
     save_fixture,
 )
-from bert_parity.fixtures.export import export_weights
-from bert_parity.parity.arrays import DTYPES
+from bert_parity.fixtures.io.export import export_weights
 from bert_parity.parity.cli import COMMANDS
+from bert_parity.parity.core.arrays import DTYPES
 from bert_parity.parity.diagnosis.faults import KNOWN
 from bert_parity.parity.verdict.gaps import BLIND
 

@@ -1,12 +1,12 @@
 import numpy as np
 import pytest
 
-from bert_parity.parity.arrays import round_to, unit_roundoff
 from bert_parity.parity.checking import assess
+from bert_parity.parity.core.arrays import round_to, unit_roundoff
+from bert_parity.parity.core.settings import Settings
+from bert_parity.parity.core.tensors import BACKWARD, CHAIN, FORWARD, Key
+from bert_parity.parity.core.trace import Header, MemoryTrace
 from bert_parity.parity.oracle.model import Oracle
-from bert_parity.parity.settings import Settings
-from bert_parity.parity.tensors import BACKWARD, CHAIN, FORWARD, Key
-from bert_parity.parity.trace import Header, MemoryTrace
 from bert_parity.parity.verdict.allowance import expect, expect_in_layer, for_target
 from bert_parity.parity.verdict.comparison import Allowance, Expected, root_mean_square
 from bert_parity.parity.verdict.yardsticks import OracleYardstick

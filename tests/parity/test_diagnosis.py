@@ -7,8 +7,8 @@ from ports import LISTED, STYLES, UNLISTED, port
 
 from bert_parity.fixtures import generate_fixture
 from bert_parity.parity import check
+from bert_parity.parity.core.tensors import BACKWARD, FORWARD
 from bert_parity.parity.diagnosis.faults import KNOWN
-from bert_parity.parity.tensors import BACKWARD, FORWARD
 
 
 def diagnosed(framework, faults, fixture, style="modules", **options):

@@ -7,9 +7,9 @@ import pytest
 from ports import torch_encoder
 
 from bert_parity.fixtures import preset_fixture
-from bert_parity.fixtures.parameters import LAYER_PARAMETERS
+from bert_parity.fixtures.model.parameters import LAYER_PARAMETERS
 from bert_parity.parity import assert_parity, check, checking
-from bert_parity.parity.arrays import DTYPES
+from bert_parity.parity.core.arrays import DTYPES
 
 SEEDS = range(int(os.environ.get("PARITY_SEEDS", "1")))
 PARTS = min(5, len(SEEDS))  # Separate tests, to spread over pytest-xdist's workers.

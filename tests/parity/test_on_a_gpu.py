@@ -5,7 +5,7 @@ from ports import LISTED, found, port, torch_encoder
 from whole_ports import whole_port
 
 from bert_parity.parity import check, sizes
-from bert_parity.parity.arrays import DTYPES
+from bert_parity.parity.core.arrays import DTYPES
 
 pytestmark = pytest.mark.gpu
 torch = pytest.importorskip("torch")

@@ -8,9 +8,9 @@ from ports import port
 from whole_ports import whole_port
 
 from bert_parity.fixtures import InputError, generate_fixture
-from bert_parity.parity.arrays import DTYPES
+from bert_parity.parity.core.arrays import DTYPES
+from bert_parity.parity.core.tensors import END_GRADIENTS
 from bert_parity.parity.reports.html import web_page
-from bert_parity.parity.tensors import END_GRADIENTS
 
 EMBEDDINGS, POOLER, POSITIONS = "embeddings.output", "pooler.output", "embeddings.position.weight"
 

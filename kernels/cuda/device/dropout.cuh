@@ -1,4 +1,4 @@
-// Dropout bits. kernels/dropout.py defines them; this file must draw the same.
+// Dropout bits. kernels/core/dropout.py defines them; this file must draw the same.
 #pragma once
 #include "numeric.cuh"
 

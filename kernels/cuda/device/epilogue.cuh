@@ -1,4 +1,4 @@
-// The element-wise steps after a product. See kernels/epilogue.py.
+// The element-wise steps after a product. See kernels/core/epilogue.py.
 //
 // Macros: ACTIVATION; DERIVATIVE, whether to multiply by its slope in place of applying it; DROPOUT;
 // ALL_STEPS, whether dropout or a residual follows an activation, which in BERT they never do.

@@ -11,7 +11,7 @@ from paddle.distributed.fleet.utils import recompute
 from bert_parity.encoders.paddle import BertEncoder, health, memory
 from bert_parity.encoders.paddle.memory import to_numpy, to_tensor
 from bert_parity.kernels.backends import use_backend
-from bert_parity.kernels.buffer import NUMPY_DTYPES
+from bert_parity.kernels.core.buffer import NUMPY_DTYPES
 
 pytestmark = pytest.mark.paddle
 

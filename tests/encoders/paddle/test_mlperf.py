@@ -3,7 +3,7 @@ import pytest
 
 from bert_parity.encoders.paddle import BertEncoder
 from bert_parity.encoders.paddle.memory import to_numpy, to_tensor
-from bert_parity.fixtures.errors import InputError
+from bert_parity.fixtures.core.errors import InputError
 
 pytestmark = pytest.mark.paddle
 

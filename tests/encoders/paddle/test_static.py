@@ -6,7 +6,7 @@ from bert_parity.encoders.paddle import BertEncoder, functional
 from bert_parity.encoders.paddle.memory import set_parameter, to_numpy, to_tensor
 from bert_parity.encoders.paddle.program import EncoderProgram
 from bert_parity.encoders.recording import recording
-from bert_parity.kernels.buffer import NUMPY_DTYPES
+from bert_parity.kernels.core.buffer import NUMPY_DTYPES
 
 pytestmark = pytest.mark.paddle
 

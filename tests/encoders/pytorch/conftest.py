@@ -1,6 +1,6 @@
 import pytest
 
-from bert_parity.kernels import dropout
+from bert_parity.kernels.core import dropout
 
 torch = pytest.importorskip("torch")
 F = torch.nn.functional

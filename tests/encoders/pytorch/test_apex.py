@@ -221,7 +221,7 @@ def test_a_hundred_seeds_give_both_impls_the_same_weights_and_dropout(kind, norm
 @KINDS
 def test_replayed_graphs_give_the_bits_of_plain_launches(kind, cuda, same, monkeypatch):
     from bert_parity.kernels import replay
-    from bert_parity.kernels.cuda.graph import Graph
+    from bert_parity.kernels.cuda.launch.graph import Graph
 
     where, launches, launch = {"device": cuda, "dtype": torch.float16}, [], Graph.launch
     monkeypatch.setattr(Graph, "launch", lambda *arguments: launches.append(launch(*arguments)))

@@ -3,11 +3,11 @@ import json
 import pytest
 import torch
 
-from bert_parity.encoders.packing import Cast, IndexMask, Pad, Plan, Unpad
-from bert_parity.encoders.primitives import Attention, DropoutAddNorm, Linear
+from bert_parity.encoders.layer.packing import Cast, IndexMask, Pad, Plan, Unpad
+from bert_parity.encoders.layer.stack import EncoderLayer
+from bert_parity.encoders.ops.primitives import Attention, DropoutAddNorm, Linear
 from bert_parity.encoders.pytorch import custom_ops, functional
 from bert_parity.encoders.pytorch.bridge import BRIDGE
-from bert_parity.encoders.stack import EncoderLayer
 
 
 @pytest.fixture(autouse=True)

@@ -187,7 +187,7 @@ def test_bad_arguments_are_refused():
 
 @pytest.mark.gpu
 def test_steps_replay_from_one_graph(cuda, close, monkeypatch):
-    from bert_parity.kernels.cuda.runtime import Queue
+    from bert_parity.kernels.cuda.launch.runtime import Queue
 
     generation, launches, launch = Generation(cuda), [], Queue.launch
     inputs = generation.inputs(12)

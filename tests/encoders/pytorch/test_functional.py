@@ -4,10 +4,10 @@ import pytest
 import torch
 from torch.nn import functional as stock
 
-from bert_parity.encoders.primitives import Attention
+from bert_parity.encoders.ops.primitives import Attention
 from bert_parity.encoders.pytorch import functional
 from bert_parity.encoders.pytorch.bridge import BRIDGE
-from bert_parity.kernels.dropout import attention_keep, hidden_keep, keep_scale
+from bert_parity.kernels.core.dropout import attention_keep, hidden_keep, keep_scale
 
 
 @pytest.fixture

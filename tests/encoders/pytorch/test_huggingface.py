@@ -6,7 +6,7 @@ import torch
 
 from bert_parity.encoders.pytorch import BertEncoder, fuse_hugging_face
 from bert_parity.encoders.recording import recording
-from bert_parity.fixtures.errors import InputError
+from bert_parity.fixtures.core.errors import InputError
 
 transformers = pytest.importorskip("transformers")
 

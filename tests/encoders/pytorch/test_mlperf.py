@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from bert_parity.encoders.pytorch import BertConfig, BertEncoder
-from bert_parity.fixtures.errors import InputError
+from bert_parity.fixtures.core.errors import InputError
 
 FUSED = {"unpad": True, "unpad_fmha": True}
 LAYOUTS = {

@@ -1,9 +1,9 @@
 import pytest
 
+from bert_parity.parity.core.settings import Settings
 from bert_parity.parity.replacements import report
 from bert_parity.parity.replacements.checking import check_module, in_this_process
-from bert_parity.parity.settings import Settings
-from bert_parity.parity.targets.spec import Target
+from bert_parity.parity.runners.spec import Target
 
 
 @pytest.fixture

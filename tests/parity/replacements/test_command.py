@@ -5,7 +5,7 @@ import pytest
 
 from bert_parity.parity.cli import main
 from bert_parity.parity.replacements.ascend import NpuAttention
-from bert_parity.parity.targets.spec import CannotRun
+from bert_parity.parity.runners.spec import CannotRun
 
 torch = pytest.importorskip("torch")
 

@@ -6,10 +6,10 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
+from bert_parity.encoders.compat import apex_fused, apex_plain, decoder_fused  # noqa: E402
+from bert_parity.encoders.compat.decoder_weights import NAMES  # noqa: E402
 from bert_parity.encoders.pytorch import EncdecMultiheadAttn, SelfMultiheadAttn, multi_head_attention  # noqa: E402
 from bert_parity.encoders.pytorch.decoder import CustomDecoder  # noqa: E402
-from bert_parity.encoders.replacements import apex_fused, apex_plain, decoder_fused  # noqa: E402
-from bert_parity.encoders.replacements.decoder_weights import NAMES  # noqa: E402
 from bert_parity.parity.replacements.apex import EncdecAttention, SelfAttention  # noqa: E402
 from bert_parity.parity.replacements.ascend import NpuAttention  # noqa: E402
 from bert_parity.parity.replacements.decoder import Decoder  # noqa: E402

@@ -3,13 +3,13 @@
 import numpy as np
 import pytest
 
+from bert_parity.parity.core.settings import Settings
 from bert_parity.parity.oracle.arithmetic import Exact
 from bert_parity.parity.replacements.apex import EncdecAttention, SelfAttention
 from bert_parity.parity.replacements.ascend import NpuAttention
 from bert_parity.parity.replacements.decoder import Decoder
 from bert_parity.parity.replacements.subject import Trial, for_oracle
-from bert_parity.parity.settings import Settings
-from bert_parity.parity.targets.framework import side_of
+from bert_parity.parity.runners.framework import side_of
 
 pytest.importorskip("torch")
 

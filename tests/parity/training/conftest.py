@@ -6,10 +6,10 @@ import pytest
 
 from bert_parity.fixtures import BertConfig, generate_fixture
 from bert_parity.parity.checking import Plan
-from bert_parity.parity.settings import Settings
-from bert_parity.parity.targets.recorder import try_to_record
-from bert_parity.parity.targets.spec import Job, Target
-from bert_parity.parity.trace import Trace
+from bert_parity.parity.core.settings import Settings
+from bert_parity.parity.core.trace import Trace
+from bert_parity.parity.runners.recorder import try_to_record
+from bert_parity.parity.runners.spec import Job, Target
 from bert_parity.parity.training.running import run_training
 from bert_parity.parity.training.task import LEARNING_RATES, Recipe
 

@@ -5,7 +5,7 @@ import pytest
 
 from bert_parity.fixtures import save_fixture
 from bert_parity.parity.cli import main
-from bert_parity.parity.targets.spec import BUILT_IN
+from bert_parity.parity.runners.spec import BUILT_IN
 
 BROKEN = """
 from bert_parity.encoders.pytorch import BertEncoder

@@ -7,7 +7,7 @@ from bert_parity.parity.training import reports
 pytestmark = pytest.mark.paddle
 pytest.importorskip("paddle")
 
-from bert_parity.parity.targets import paddle_side  # noqa: E402
+from bert_parity.parity.runners import paddle_side  # noqa: E402
 
 TARGETS = "paddle-fused", "paddle-static", "paddle-stock"
 

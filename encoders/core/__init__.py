@@ -1,0 +1,1 @@
+"""The contract between framework-free code and a framework."""

@@ -1,0 +1,1 @@
+"""Attention, the dense layer and LayerNorm, each usable alone."""

@@ -1,0 +1,1 @@
+"""What the ops and both back ends share: buffers, packed sequences and the definition of dropout."""

@@ -1,0 +1,61 @@
+"""Where each sequence of a packed batch lies."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from bert_parity.kernels.core.buffer import Buffer
+
+TILE_ROWS = 128
+"""Rows of one sequence that one attention block works on."""
+
+
+@dataclass(frozen=True, slots=True)
+class Sequences:
+    """`count` sequences packed into `rows` rows. Rows after the last sequence are spare.
+
+    `table` is one int32 array, so that a framework can pass it around as a single tensor. It holds, in order:
+
+    - `tile_count` x (sequence, first position, first row of the sequence, its length): the attention work,
+      longest sequence first. Spare rows count as sequence `count`; unused entries have length 0.
+    - `count` x the same: the first entry of each sequence that has rows, in that order.
+    - `rows` x (sequence, position): each row's coordinates, which dropout is a function of.
+    - `count + 2` offsets: the caller's `count + 1`, then `rows`.
+
+    The NumPy back end fills and reads the offsets alone.
+    """
+
+    table: Buffer
+    count: int
+    rows: int
+
+    @staticmethod
+    def table_size(count: int, rows: int) -> int:
+        return 4 * (rows // TILE_ROWS + 2 * count + 1) + 2 * rows + count + 2
+
+    @property
+    def tile_count(self) -> int:
+        return self.rows // TILE_ROWS + self.count + 1
+
+    @property
+    def order_pointer(self) -> int:
+        return self.table.pointer + 16 * self.tile_count
+
+    @property
+    def coordinates_pointer(self) -> int:
+        return self.order_pointer + 16 * self.count
+
+    @property
+    def offsets_pointer(self) -> int:
+        return self.coordinates_pointer + 8 * self.rows
+
+    def host_offsets(self) -> np.ndarray:
+        """A writable view of the `count + 2` offsets of a table on the host."""
+        return self.table.array()[-(self.count + 2) :]
+
+    def host_spans(self) -> list[slice]:
+        """The rows of each sequence of a table on the host."""
+        offsets = self.host_offsets().tolist()
+        return [slice(offsets[index], offsets[index + 1]) for index in range(self.count)]

@@ -1,0 +1,210 @@
+"""Launches the attention kernels, which all take the struct of device/attention_problem.cuh."""
+
+from __future__ import annotations
+
+import functools
+import struct
+from typing import NamedTuple
+
+from bert_parity.kernels.core.buffer import NUMPY_DTYPES, Buffer, Heads, split_heads
+from bert_parity.kernels.core.scores import Scores
+from bert_parity.kernels.core.sequences import TILE_ROWS, Sequences
+from bert_parity.kernels.cuda.gemm.linear import runs_on_hopper
+from bert_parity.kernels.cuda.launch.arguments import CHUNK, address, ceil_div, element_macros, pack_dropout
+from bert_parity.kernels.cuda.launch.compiler import program
+from bert_parity.kernels.cuda.launch.runtime import Kernel, Queue
+from bert_parity.kernels.cuda.launch.tensor_map import BOX, BOX_BYTES, MAP_BYTES, heads_map
+
+_HEADS = struct.Struct("=Q2i")
+_TABLES = struct.Struct("=5Q4q")
+_SIZES = struct.Struct("=5ifQi")
+_EXCHANGE_BYTES = 2 * 1280
+_TWO_KERNELS = "attention_query_gradient", "attention_key_gradient"
+_FUSED_NEAR_STEPS = 8
+_FUSED_LONGEST_MEAN = 1024
+
+
+class _Variant(NamedTuple):
+    hopper: bool
+    dtype: str
+    head_size: int
+    aligned: bool
+    masked: bool
+    dropout: bool
+
+    @property
+    def has_persistent_kernels(self) -> bool:
+        return self.hopper and self.head_size <= BOX and not self.masked
+
+    def macros(self) -> dict[str, int]:
+        own = {
+            "HOPPER": self.hopper,
+            "HEAD_SIZE": self.head_size,
+            "MASKED": self.masked,
+            "DROPOUT": self.dropout,
+        }
+        return own | element_macros(self.dtype, self.aligned)
+
+
+class _Occupancy(NamedTuple):
+    groups: int
+    stages: int
+    blocks: int
+
+
+# Each fills a multiprocessor's registers and shared memory, with heads of one box and of two.
+_HOPPER = {
+    "attention_forward": (_Occupancy(groups=2, stages=5, blocks=2), _Occupancy(1, 3, 2)),
+    "attention_query_gradient": (_Occupancy(groups=2, stages=4, blocks=2), _Occupancy(1, 2, 2)),
+    "attention_key_gradient": (_Occupancy(groups=1, stages=3, blocks=3), _Occupancy(1, 2, 2)),
+}
+
+
+@functools.cache
+def _kernel(name: str, variant: _Variant) -> Kernel:
+    if variant.hopper:
+        boxes = ceil_div(variant.head_size, BOX)
+        groups, stages, blocks = _HOPPER[name][boxes - 1]
+        blocks -= variant.masked and boxes == 1  # the mask's addresses need more registers
+        tile_bytes, barrier_bytes = boxes * BOX_BYTES, 128
+    else:
+        columns = next(size for size in (32, 64, 128) if size >= variant.head_size)
+        row_bytes = columns * NUMPY_DTYPES[variant.dtype].itemsize
+        groups, stages, blocks = 1, 2 if row_bytes <= 128 else 1, 1
+        tile_bytes, barrier_bytes = BOX * (row_bytes + 16), 0
+    owned = 1 if name == "attention_forward" else 2
+    shared = (groups * owned + 2 * stages) * tile_bytes + barrier_bytes
+    if name == "attention_key_gradient":
+        shared += groups * _EXCHANGE_BYTES
+    source = program(name, GROUPS=groups, STAGES=stages, BLOCKS=blocks, **variant.macros())
+    return Kernel(source, name, 128 * groups, shared)
+
+
+@functools.cache
+def _persistent_kernels(variant: _Variant) -> tuple[Kernel, Kernel]:
+    """Forward, and the fused backward."""
+
+    def kernel(name: str, threads: int, kibibytes: int) -> Kernel:
+        return Kernel(program(name, **variant.macros()), name, threads, 1024 * kibibytes, starts_early=True)
+
+    return kernel("attention_persistent_forward", 640, 225), kernel("attention_fused_gradient", 384, 224)
+
+
+def _fills_the_card(sequences: Sequences, heads: int, processors: int) -> bool:
+    """Whether whole heads are small and many enough to share out evenly, as the fused kernel needs."""
+    return sequences.count * heads >= processors and sequences.rows <= _FUSED_LONGEST_MEAN * sequences.count
+
+
+def _pack_heads(heads: Heads) -> bytes:
+    buffer = heads.buffer
+    return _HEADS.pack(buffer.pointer + heads.offset * buffer.itemsize, buffer.shape[1], heads.stride)
+
+
+def _mask_layout(mask: Buffer | None) -> tuple[list[int], tuple[int, ...]]:
+    """The mask's strides, which are 0 where it broadcasts, and its rows and columns."""
+    shape = mask.shape if mask else (1, 1, 1, 1)
+    strides = shape[1] * shape[2] * shape[3], shape[2] * shape[3], shape[3], 1
+    return [stride * (extent > 1) for stride, extent in zip(strides, shape, strict=True)], shape[2:]
+
+
+class _Problem:
+    """One call's arguments, packed once for all its launches."""
+
+    def __init__(
+        self,
+        queue: Queue,
+        inputs: tuple[Heads, ...],
+        results: tuple[Heads, ...],
+        scores: Scores,
+        statistics: Buffer,
+    ):
+        self.queue, self.scores, self.statistics = queue, scores, statistics
+        self.heads, size, dtype = inputs[0].count, inputs[0].size, inputs[0].buffer.dtype
+        aligned = not any(
+            (size | heads.offset | heads.stride | heads.buffer.shape[1]) % CHUNK for heads in inputs + results
+        )
+        hopper = runs_on_hopper(queue, dtype, aligned)
+        self.variant = _Variant(hopper, dtype, size, aligned, bool(scores.mask), bool(scores.dropout))
+        self.tensors = b""
+        if hopper:
+            self.tensors = b"".join([heads_map(queue, heads) for heads in inputs]).ljust(5 * MAP_BYTES, b"\0")
+        self.tensors += b"".join(map(_pack_heads, inputs + results)).ljust(8 * _HEADS.size, b"\0")
+
+    def _parameters(
+        self, tiles: int, tile_count: int, streamed: Sequences, delta: Buffer | None, scratch: Buffer | None
+    ) -> bytes:
+        scores = self.scores
+        mask_strides, mask_shape = _mask_layout(scores.mask)
+        tables = (
+            self.statistics.pointer,
+            address(delta),
+            tiles,
+            streamed.offsets_pointer,
+            address(scores.mask),
+        )
+        sizes = *mask_shape, streamed.count, self.heads, scores.queries.rows
+        tail = _SIZES.pack(*sizes, scores.scale, address(scratch), tile_count)
+        return self.tensors + _TABLES.pack(*tables, *mask_strides) + pack_dropout(scores.dropout) + tail
+
+    def launch(self, name: str, owned: Sequences, streamed: Sequences, delta: Buffer | None = None) -> None:
+        kernel = _kernel(name, self.variant)
+        blocks = owned.tile_count * self.heads * TILE_ROWS // (kernel.threads // 128 * BOX)
+        parameters = self._parameters(owned.table.pointer, owned.tile_count, streamed, delta, None)
+        self.queue.launch(kernel, blocks, parameters)
+
+    def launch_persistent(self, queries: Sequences, keys: Sequences) -> None:
+        blocks = min(queries.tile_count * self.heads, self.queue.card.processors)
+        parameters = self._parameters(queries.table.pointer, queries.tile_count, keys, None, None)
+        self.queue.launch(_persistent_kernels(self.variant)[0], blocks, parameters)
+
+    def launch_fused(self, sequences: Sequences, delta: Buffer) -> None:
+        blocks = self.queue.card.processors
+        tiles = blocks * _FUSED_NEAR_STEPS + (sequences.rows // BOX + sequences.count) * self.heads
+        scratch = self.queue.empty((tiles, BOX, BOX), "float32")
+        parameters = self._parameters(sequences.order_pointer, sequences.count, sequences, delta, scratch)
+        self.queue.launch(_persistent_kernels(self.variant)[1], blocks, parameters)
+
+
+def forward(
+    queue: Queue,
+    query: Heads,
+    key: Heads,
+    value: Heads,
+    scores: Scores,
+    *,
+    context: Buffer,
+    statistics: Buffer,
+) -> None:
+    problem = _Problem(queue, (query, key, value), split_heads(context, query.count), scores, statistics)
+    if problem.variant.has_persistent_kernels:
+        problem.launch_persistent(scores.queries, scores.keys)
+    else:
+        problem.launch("attention_forward", scores.queries, scores.keys)
+
+
+def backward(
+    queue: Queue,
+    d_context: Buffer,
+    context: Buffer,
+    statistics: Buffer,
+    query: Heads,
+    key: Heads,
+    value: Heads,
+    scores: Scores,
+    *,
+    d_query: Heads,
+    d_key: Heads,
+    d_value: Heads,
+) -> None:
+    inputs = query, key, value, *split_heads(context, query.count), *split_heads(d_context, query.count)
+    problem = _Problem(queue, inputs, (d_query, d_key, d_value), scores, statistics)
+    delta = queue.empty(statistics.shape[:2], "float32")
+    variant = problem.variant
+    if variant.has_persistent_kernels and scores.keys == scores.queries:
+        # The batch's shape chooses between these, and a new shape must compile nothing.
+        queue.prepare(_persistent_kernels(variant)[1], *(_kernel(name, variant) for name in _TWO_KERNELS))
+        if _fills_the_card(scores.queries, query.count, queue.card.processors):
+            problem.launch_fused(scores.queries, delta)
+            return
+    problem.launch("attention_query_gradient", scores.queries, scores.keys, delta)
+    problem.launch("attention_key_gradient", scores.keys, scores.queries, delta)

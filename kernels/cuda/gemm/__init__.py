@@ -1,0 +1,1 @@
+"""Matrix products, their epilogues and their gradients."""

@@ -1,0 +1,74 @@
+"""Launches the products with an epilogue, and elementwise.cu."""
+
+from __future__ import annotations
+
+import struct
+
+from bert_parity.kernels.core.buffer import Buffer
+from bert_parity.kernels.core.epilogue import Epilogue
+from bert_parity.kernels.cuda.gemm import product_hopper
+from bert_parity.kernels.cuda.launch.arguments import (
+    CHUNK,
+    address,
+    ceil_div,
+    element_macros,
+    epilogue_macros,
+    pack_epilogue,
+)
+from bert_parity.kernels.cuda.launch.compiler import Program, program
+from bert_parity.kernels.cuda.launch.runtime import Kernel, Queue
+
+PORTABLE_TILE = 128
+
+_PORTABLE_TAIL = struct.Struct("=3Qi")
+_POINTER = struct.Struct("=Q")
+
+
+def portable_kernel(source: Program, entry: str, dtype: str) -> Kernel:
+    """The block of device/portable_gemm.cuh, and its stages at their larger padding."""
+    threads, stages, itemsize = (256, 2, 4) if dtype == "float32" else (128, 3, 2)
+    return Kernel(source, entry, threads, stages * 2 * PORTABLE_TILE * (32 * itemsize + 16))
+
+
+def runs_on_hopper(queue: Queue, dtype: str, aligned: bool) -> bool:
+    return queue.hopper and aligned and dtype != "float32"
+
+
+def product(
+    queue: Queue,
+    a: Buffer,
+    b: Buffer,
+    transpose_b: bool,
+    bias: Buffer | None,
+    epilogue: Epilogue,
+    *,
+    out: Buffer,
+    preactivation: Buffer | None,
+) -> None:
+    (rows, columns), depth = out.shape, a.shape[1]
+    if rows == 0:
+        return
+    aligned = columns % CHUNK == depth % CHUNK == 0
+    hopper = runs_on_hopper(queue, a.dtype, aligned)
+    source = program(
+        "product_hopper" if hopper else "product_portable",
+        B_DEPTH_MAJOR=transpose_b,
+        **element_macros(a.dtype, aligned),
+        **epilogue_macros(epilogue),
+    )
+    packed = pack_epilogue(epilogue, out, preactivation)
+    if hopper:
+        product_hopper.launch(queue, source, a, b, bias, packed, columns)
+    else:
+        kernel = portable_kernel(source, "product", a.dtype)
+        blocks = ceil_div(rows, PORTABLE_TILE) * ceil_div(columns, PORTABLE_TILE)
+        queue.launch(kernel, blocks, packed + _PORTABLE_TAIL.pack(a.pointer, b.pointer, address(bias), depth))
+
+
+def elementwise(queue: Queue, x: Buffer, epilogue: Epilogue, *, out: Buffer) -> None:
+    rows, columns = out.shape
+    macros = element_macros(x.dtype, columns % CHUNK == 0) | epilogue_macros(epilogue)
+    kernel = Kernel(program("elementwise", **macros), "elementwise", 256)
+    warps = ceil_div(rows, 2) * ceil_div(columns, 32 * CHUNK)
+    blocks = ceil_div(32 * warps, kernel.threads)
+    queue.launch(kernel, blocks, pack_epilogue(epilogue, out) + _POINTER.pack(x.pointer))

@@ -1,0 +1,105 @@
+"""Launches weight_gradient_hopper.cu or weight_gradient_portable.cu."""
+
+from __future__ import annotations
+
+import functools
+import struct
+from typing import NamedTuple
+
+from bert_parity.kernels.core.buffer import Buffer
+from bert_parity.kernels.cuda.gemm import linear
+from bert_parity.kernels.cuda.launch.arguments import CHUNK, DTYPE_CODES, ceil_div, element_macros
+from bert_parity.kernels.cuda.launch.compiler import program
+from bert_parity.kernels.cuda.launch.runtime import Kernel, Queue
+from bert_parity.kernels.cuda.launch.tensor_map import BOX, BOX_BYTES, matrix_map
+from bert_parity.kernels.cuda.rows.reduce import add_partials, partials_for
+
+_RESULT = struct.Struct("=2Qq7i4x")
+_OPERANDS = struct.Struct("=2Q")
+_TILES = struct.Struct("=2i")
+_HOPPER_TILE = 256  # of a cluster
+_HOPPER_SHARED = 4 * 6 * BOX_BYTES + 128
+_MAX_SPLITS = 16
+_SPLIT_STEPS = 12  # writing a tile's partial sums and reading them back takes as long as this many steps
+
+
+@functools.lru_cache(maxsize=4096)
+def _splits(tiles: int, tokens: int, workers: int) -> int:
+    """Into how many runs to cut the tokens, so that few tiles still fill the card."""
+    steps = ceil_div(tokens, BOX)
+
+    def time(splits: int) -> int:
+        return ceil_div(tiles * splits, workers) * (ceil_div(steps, splits) + (splits > 1) * _SPLIT_STEPS)
+
+    return min(range(1, min(steps, _MAX_SPLITS) + 1), key=time, default=0)
+
+
+class _Layer(NamedTuple):
+    d_out: Buffer
+    x: Buffer
+    transposed: bool
+    d_weight: Buffer
+    d_bias: Buffer
+
+    @property
+    def aligned(self) -> bool:
+        return self.d_out.shape[1] % CHUNK == self.x.shape[1] % CHUNK == 0
+
+    def tiles(self, size: int) -> int:
+        return ceil_div(self.d_out.shape[1], size) * ceil_div(self.x.shape[1], size)
+
+    def pack(self, queue: Queue, splits: int, bias_shares: int, sums: list[tuple[Buffer, Buffer]]) -> bytes:
+        """The struct of device/weight_gradient.cuh. What is left to add up is appended to `sums`."""
+        weight, bias = self.d_weight, partials_for(queue, self.d_bias, splits * bias_shares)
+        sums.append((bias, self.d_bias))
+        if splits != 1:
+            weight = partials_for(queue, self.d_weight, splits)
+            sums.append((weight, self.d_weight))
+        layout = weight.shape[1], bias.shape[1], DTYPE_CODES[weight.dtype], self.transposed
+        sizes = self.d_out.shape[1], self.x.shape[1], self.x.shape[0], splits
+        return _RESULT.pack(weight.pointer, bias.pointer, *layout, *sizes)
+
+
+def _launch_portable(queue: Queue, layer: _Layer) -> None:
+    tiles, dtype = layer.tiles(linear.PORTABLE_TILE), layer.x.dtype
+    splits = _splits(tiles, layer.x.shape[0], 2 * queue.card.processors)
+    source = program("weight_gradient_portable", **element_macros(dtype, layer.aligned))
+    kernel = linear.portable_kernel(source, "weight_gradient", dtype)
+    sums: list[tuple[Buffer, Buffer]] = []
+    shares = ceil_div(layer.x.shape[1], linear.PORTABLE_TILE)
+    parameters = layer.pack(queue, splits, shares, sums) + _OPERANDS.pack(
+        layer.d_out.pointer, layer.x.pointer
+    )
+    queue.launch(kernel, tiles * splits, parameters)
+    add_partials(queue, *sums)
+
+
+def _launch_hopper(queue: Queue, layers: list[_Layer]) -> None:
+    tiles, clusters = [layer.tiles(_HOPPER_TILE) for layer in layers], queue.card.processors // 2
+    splits = _splits(sum(tiles), layers[0].x.shape[0], clusters)
+    sums: list[tuple[Buffer, Buffer]] = []
+    results = [layer.pack(queue, splits, ceil_div(layer.x.shape[1], _HOPPER_TILE), sums) for layer in layers]
+    if splits:
+        maps = [matrix_map(queue, layer.d_out) + matrix_map(queue, layer.x) for layer in layers]
+        parameters = maps[0] + maps[-1] + results[0] + results[-1] + _TILES.pack(tiles[0], sum(tiles))
+        source = program("weight_gradient_hopper", **element_macros(layers[0].x.dtype, aligned=True))
+        kernel = Kernel(source, "weight_gradient", 352, _HOPPER_SHARED, starts_early=True)
+        # Equal waves keep the tiles that share operands in step, and so those operands in the L2 cache.
+        items = sum(tiles) * splits
+        queue.launch(kernel, 2 * ceil_div(items, ceil_div(items, clusters)), parameters)
+    add_partials(queue, *sums)
+
+
+def weight_gradients(
+    queue: Queue,
+    operands: tuple[tuple[Buffer, Buffer, bool], ...],
+    *,
+    gradients: tuple[tuple[Buffer, Buffer], ...],
+) -> None:
+    layers = [_Layer(*inputs, *outputs) for inputs, outputs in zip(operands, gradients, strict=True)]
+    if all(linear.runs_on_hopper(queue, layer.x.dtype, layer.aligned) for layer in layers):
+        for first in range(0, len(layers), 2):
+            _launch_hopper(queue, layers[first : first + 2])
+    else:
+        for layer in layers:
+            _launch_portable(queue, layer)

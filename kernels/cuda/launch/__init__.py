@@ -1,0 +1,1 @@
+"""Compiling kernels, packing their arguments, and launching or replaying them."""

@@ -1,0 +1,116 @@
+"""Compiling a kernel file to a cubin with NVRTC, which needs no GPU, and caching the result on disk."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import hashlib
+import os
+import tempfile
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple
+
+SOURCES = Path(__file__).parents[1]
+_DIGEST_BYTES = hashlib.sha256().digest_size
+
+
+class Program(NamedTuple):
+    """The kernels of `file`.cu under these macros, none of which depends on a batch's shape."""
+
+    file: str
+    macros: tuple[tuple[str, int], ...] = ()
+
+    @property
+    def path(self) -> Path:
+        return next(SOURCES.glob(f"*/{self.file}.cu"))
+
+
+def program(file: str, **macros: int) -> Program:
+    return Program(file, tuple(macros.items()))
+
+
+def _nvrtc(function: str, *arguments: Any) -> Any:
+    from cuda.bindings import nvrtc
+
+    status, *results = getattr(nvrtc, function)(*arguments)
+    if status:
+        raise RuntimeError(f"{function} failed: {status!r}")
+    return results[0] if len(results) == 1 else results
+
+
+def _read(handle: Any, what: str) -> bytes:
+    data = bytearray(_nvrtc(f"nvrtcGet{what}Size", handle))
+    _nvrtc(f"nvrtcGet{what}", handle, data)
+    return bytes(data)
+
+
+def compile_program(source: Program, architecture: str) -> tuple[bytes, str]:
+    """The cubin for an architecture such as "sm_90a", and the assembler's report of registers and spills."""
+    options = [f"-arch={architecture}", "-std=c++17", "-default-device", f"-I{SOURCES}", "--ptxas-options=-v"]
+    options += [f"-D{name}={int(value)}" for name, value in source.macros]
+    if nvrtc_version() >= (12, 9):
+        options.append("--no-cache")  # We keep our own, and an entry of the driver's has no report.
+    path = source.path
+    handle = _nvrtc("nvrtcCreateProgram", path.read_bytes(), path.name.encode(), 0, [], [])
+    try:
+        try:
+            _nvrtc("nvrtcCompileProgram", handle, len(options), [os.fsencode(option) for option in options])
+        except RuntimeError as error:
+            log = _read(handle, "ProgramLog").rstrip(b"\0").decode()
+            raise RuntimeError(f"{source} does not compile for {architecture}:\n{log}") from error
+        return _read(handle, "CUBIN"), _read(handle, "ProgramLog").rstrip(b"\0").decode()
+    finally:
+        _nvrtc("nvrtcDestroyProgram", handle)
+
+
+@functools.cache
+def nvrtc_version() -> tuple[int, int]:
+    major, minor = _nvrtc("nvrtcVersion")
+    return major, minor
+
+
+@functools.cache
+def _toolchain_digest() -> str:
+    digest = hashlib.sha256(repr(nvrtc_version()).encode())
+    for path in sorted([*SOURCES.rglob("*.cu"), *SOURCES.rglob("*.cuh"), Path(__file__)]):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()
+
+
+def cache_directory() -> Path:
+    if chosen := os.environ.get("BERT_PARITY_CACHE"):
+        return Path(chosen)
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "bert-parity")
+
+
+def cached_cubin(source: Program, architecture: str) -> bytes:
+    """The cubin, from the cache if it is there and whole.
+
+    An entry ends in its own SHA-256 and appears by renaming, so a damaged one is rebuilt and racing
+    processes do no harm. A cache that cannot be written only costs time.
+    """
+    name = hashlib.sha256(repr((_toolchain_digest(), source, architecture)).encode()).hexdigest()[:32]
+    path = cache_directory() / f"{source.file}-{architecture}-{name}.cubin"
+    with contextlib.suppress(OSError):
+        entry = path.read_bytes()
+        cubin, digest = entry[:-_DIGEST_BYTES], entry[-_DIGEST_BYTES:]
+        if cubin and hashlib.sha256(cubin).digest() == digest:
+            return cubin
+    cubin, _ = compile_program(source, architecture)
+    with contextlib.suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+            draft = Path(scratch, path.name)
+            draft.write_bytes(cubin + hashlib.sha256(cubin).digest())
+            draft.replace(path)
+    return cubin
+
+
+def cached_cubins(sources: Sequence[Program], architecture: str) -> list[bytes]:
+    """`cached_cubin` of each, on a thread of its own: NVRTC leaves the interpreter free."""
+    if len(sources) < 2:
+        return [cached_cubin(source, architecture) for source in sources]
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        return list(pool.map(functools.partial(cached_cubin, architecture=architecture), sources))

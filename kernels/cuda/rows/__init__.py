@@ -1,0 +1,1 @@
+"""Memory-bound kernels: LayerNorm, packing, conversion and sums."""

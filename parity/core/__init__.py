@@ -1,0 +1,1 @@
+"""What every stage of a check shares: settings, tensor names, traces and results."""

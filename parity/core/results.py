@@ -1,0 +1,143 @@
+"""What a check found."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from bert_parity.parity.core.settings import Settings
+from bert_parity.parity.core.tensors import Key
+from bert_parity.parity.core.trace import Header
+from bert_parity.parity.verdict.comparison import Comparison
+
+PASSED, FAILED, ERROR, SKIPPED = "passed", "failed", "error", "skipped"
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One fault. `cause` is None where no known fault explains the difference."""
+
+    key: Key
+    cause: str | None
+    detail: str
+    remedy: str = ""
+
+
+@dataclass
+class TargetResult:
+    """
+    Attributes:
+        reason: Why it was skipped, or how it went wrong; `output` is then the end of what it printed.
+        divergence: The first tensor that failed, and `picture` a map of its error over allowance.
+        required: A skip counts as an error.
+    """
+
+    name: str
+    status: str
+    header: Header | None = None
+    reason: str = ""
+    output: str = ""
+    comparisons: list[Comparison] = field(default_factory=list)
+    divergence: Comparison | None = None
+    picture: np.ndarray | None = None
+    findings: list[Finding] = field(default_factory=list)
+    not_checked: list[str] = field(default_factory=list)
+    required: bool = False
+
+    @property
+    def backend(self) -> str | None:
+        return self.header.backend if self.header else None
+
+    @property
+    def cause(self) -> str | None:
+        return self.findings[0].cause if self.findings else None
+
+    @property
+    def first_divergence(self) -> Key | None:
+        if self.findings:
+            return self.findings[0].key
+        return self.divergence.key if self.divergence else None
+
+    @property
+    def worst_ratio(self) -> float:
+        return max((item.ratio for item in self.comparisons), default=0.0)
+
+
+@dataclass(frozen=True)
+class Pair:
+    """Two targets compared with each other, on the tensors that both show."""
+
+    first: str
+    second: str
+    comparisons: list[Comparison]
+
+    @property
+    def passed(self) -> bool:
+        return all(item.passed for item in self.comparisons)
+
+    @property
+    def worst_ratio(self) -> float:
+        return max(item.ratio for item in self.comparisons)
+
+    @property
+    def elements(self) -> int:
+        return sum(item.difference.size for item in self.comparisons if item.difference)
+
+    @property
+    def differing(self) -> int:
+        return sum(item.difference.differing for item in self.comparisons if item.difference)
+
+    @property
+    def summed_difference(self) -> float:
+        return sum(item.difference.summed for item in self.comparisons if item.difference)
+
+    @property
+    def bitwise(self) -> bool:
+        return self.passed and self.differing == 0
+
+
+@dataclass(frozen=True)
+class Subject:
+    """What was checked, without its arrays. `reference` is None for the oracle."""
+
+    source: str
+    content_hash: str
+    layers: int
+    hidden_size: int
+    heads: int
+    activation: str
+    eps: float
+    mask: np.ndarray
+    reference: str | None = None
+
+
+@dataclass
+class Report:
+    """The outcome of a check. `str(report)` is what the command line prints."""
+
+    subject: Subject
+    settings: Settings
+    targets: list[TargetResult]
+    pairs: list[Pair] = field(default_factory=list)
+    not_checked: list[str] = field(default_factory=list)
+
+    @property
+    def exit_status(self) -> int:
+        """0 if all agree, 1 for a mismatch, and 2 if a target could not run or none did."""
+        statuses = {
+            ERROR if item.required and item.status == SKIPPED else item.status for item in self.targets
+        }
+        if FAILED in statuses or not all(pair.passed for pair in self.pairs):
+            return 1
+        return 2 if ERROR in statuses or PASSED not in statuses else 0
+
+    @property
+    def passed(self) -> bool:
+        return self.exit_status == 0
+
+    def __str__(self) -> str:
+        from bert_parity.parity.reports.text import describe
+
+        return describe(self)
+
+    def __repr__(self) -> str:
+        return f"Report({', '.join(f'{item.name} {item.status}' for item in self.targets)})"

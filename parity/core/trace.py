@@ -1,0 +1,195 @@
+"""The trace file: what one target computed. docs/checking.md describes the format."""
+
+import contextlib
+import json
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass, field, fields
+from typing import Any, Protocol
+
+import h5py
+import numpy as np
+
+from bert_parity.fixtures.core.errors import InputError, first_line
+from bert_parity.fixtures.core.memory import require_memory
+from bert_parity.fixtures.formats.safe_hdf5 import check_format, open_hdf5, text_attribute
+from bert_parity.parity.core.arrays import BFLOAT16
+from bert_parity.parity.core.tensors import BACKWARD, FORWARD, Key
+
+FORMAT = "bert-parity trace"
+VERSION = 1
+
+# Before a run's name: the same run with the model's dropout forced off.
+STILL = "still-"
+# Before a number: the run in which only that many layers have their weights.
+STAGE = "stage-"
+# A tensor's padded rows, kept for the replay of mask faults and never compared.
+PADDING = "input.padding"
+
+
+@dataclass
+class Header:
+    """What is known of a trace besides its tensors.
+
+    Attributes:
+        fused: The model runs on the shared kernels.
+        repeatable: A second forward pass, with the framework's dropout off, gave the same bits.
+        uncertain: Tensors taken from modules of the user's own, which may mean something else there.
+        embedded: For a whole model, the tables that it looks up and the ids that it was given.
+        extra_parameters: Those of a variant of BERT that have no canonical name.
+    """
+
+    target: str
+    fixture_hash: str
+    dtype: str
+    dropout: float | None = None
+    seed: int = 0
+    forward_only: bool = False
+    framework: str = ""
+    backend: str = ""
+    device: str = ""
+    tf32: bool = False
+    versions: dict[str, str] = field(default_factory=dict)
+    fused: bool = False
+    repeatable: bool = True
+    uncertain: list[str] = field(default_factory=list)
+    embedded: dict[str, bool] = field(default_factory=dict)
+    extra_parameters: list[str] = field(default_factory=list)
+    not_checked: list[str] = field(default_factory=list)
+
+
+class Tensors(Protocol):
+    """A trace, in a file or in memory."""
+
+    header: Header
+
+    def keys(self, case: str) -> set[Key]: ...
+    def read(self, case: str, key: Key) -> np.ndarray: ...
+
+
+class TraceWriter:
+    """Stores each tensor as it arrives, so that none waits in memory."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self._file = h5py.File(path, "w")
+        self._file.create_group("tensors")
+        self.written: set[tuple[str, Key]] = set()
+
+    def write(self, case: str, key: Key, array: np.ndarray) -> None:
+        self.discard(case, key)
+        narrow = array.dtype == BFLOAT16  # HDF5 has no such type.
+        self._file[_path(case, key)] = array.view(np.uint16) if narrow else array
+        self.written.add((case, key))
+
+    def discard(self, case: str, key: Key) -> None:
+        if (case, key) in self.written:
+            del self._file[_path(case, key)]
+            self.written.remove((case, key))
+
+    def copy(self, case: str, source: Key, destination: Key) -> None:
+        self._file[_path(case, destination)] = self._file[_path(case, source)]
+        self.written.add((case, destination))
+
+    def finish(self, header: Header) -> None:
+        """Only this makes the file a trace, so a half-written one is never taken for whole."""
+        self._file.attrs.update(
+            format=FORMAT, version=VERSION, header=json.dumps(asdict(header)), tensors=len(self.written)
+        )
+
+    def close(self) -> None:
+        self._file.close()
+
+
+class Trace:
+    """A trace file, read one tensor at a time."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = path
+        with open_hdf5(path) as file:
+            check_format(file, FORMAT, VERSION)
+            self.header = _parse_header(text_attribute(file, "header"), path)
+            self._keys = _index(file)
+            if sum(map(len, self._keys.values())) != file.attrs["tensors"]:
+                raise InputError(f"{path}: some of its tensors are missing. Record it again.")
+        self._file = h5py.File(path, "r")
+
+    def keys(self, case: str) -> set[Key]:
+        return self._keys.get(case, set())
+
+    def read(self, case: str, key: Key) -> np.ndarray:
+        try:
+            dataset = self._file[_path(case, key)]
+            if dataset.size > 2**24:
+                require_memory(dataset.nbytes, f"{self.path}: {key}")
+            array = np.asarray(dataset[()])
+        except (OSError, KeyError, TypeError, AttributeError) as error:
+            raise InputError(
+                f"{self.path}: {key} is damaged ({first_line(error)}). Record it again."
+            ) from error
+        if array.dtype != np.uint16 and array.dtype.kind != "f":
+            raise InputError(f"{self.path}: {key} holds {array.dtype}. Record it again.")
+        return array.view(BFLOAT16) if array.dtype == np.uint16 else array
+
+    def close(self) -> None:
+        self._file.close()
+
+
+@dataclass
+class MemoryTrace:
+    header: Header
+    cases: Mapping[str, Mapping[Key, np.ndarray]]
+
+    def keys(self, case: str) -> set[Key]:
+        return set(self.cases.get(case, ()))
+
+    def read(self, case: str, key: Key) -> np.ndarray:
+        return self.cases[case][key]
+
+
+@contextlib.contextmanager
+def writing(path: str | os.PathLike[str]) -> Iterator[TraceWriter]:
+    with contextlib.closing(TraceWriter(path)) as writer:
+        yield writer
+
+
+def layer_input(trace: Tensors, case: str, layer: int) -> np.ndarray | None:
+    """What a layer was given, if the trace shows it."""
+    return _first_of(trace, case, Key(layer, FORWARD, "input"), Key(layer - 1, FORWARD, "output"))
+
+
+def layer_gradient(trace: Tensors, case: str, layer: int) -> np.ndarray | None:
+    """The gradient that reached a layer's output, if the trace shows it."""
+    return _first_of(trace, case, Key(layer, BACKWARD, "output"))
+
+
+def _first_of(trace: Tensors, case: str, *keys: Key) -> np.ndarray | None:
+    return next((trace.read(case, key) for key in keys if key in trace.keys(case)), None)
+
+
+def _path(case: str, key: Key) -> str:
+    return f"tensors/{case}/{key.layer}/{key.direction}/{key.name}"
+
+
+def _index(file: h5py.File) -> dict[str, set[Key]]:
+    keys: dict[str, set[Key]] = {}
+    paths: list[bytes] = []
+    group = file["tensors"]
+    group.id.links.visit(paths.append)
+    for parts in (path.decode(errors="replace").split("/") for path in paths):
+        if len(parts) == 4 and parts[1].removeprefix("-").isdecimal() and parts[2] in (FORWARD, BACKWARD):
+            keys.setdefault(parts[0], set()).add(Key(int(parts[1]), parts[2], parts[3]))
+    return keys
+
+
+def _parse_header(text: str, path: str | os.PathLike[str]) -> Header:
+    try:
+        values: dict[str, Any] = json.loads(text)
+        header = Header(**{item.name: values[item.name] for item in fields(Header) if item.name in values})
+        for name, usual in vars(Header("", "", "")).items():
+            if not isinstance(
+                getattr(header, name), (int, float, type(None)) if usual is None else type(usual)
+            ):
+                raise TypeError(f"{name} is {getattr(header, name)!r}")
+        return header
+    except (ValueError, TypeError) as error:
+        raise InputError(f"{path}: its header is damaged ({first_line(error)}). Record it again.") from error

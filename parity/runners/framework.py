@@ -1,0 +1,159 @@
+"""What the harness needs of a framework. To add one, implement this and add a row to `_SIDES`."""
+
+import importlib
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from bert_parity.fixtures.core.errors import first_line
+from bert_parity.parity.runners.spec import CannotRun
+
+_SIDES = {"torch": ("PyTorch", "torch_side"), "paddle": ("Paddle", "paddle_side")}
+FRAMEWORKS = tuple(_SIDES)
+
+Module = Any
+Tensor = Any
+
+
+class Framework(ABC):
+    """One framework on one device. Arrays cross as NumPy, so that the framework converts nothing."""
+
+    name: str
+    module_type: type
+    stock_prefix: str  # Of the Python modules that define the framework's own layers.
+    functional: ModuleType
+
+    def __init__(self, device: str) -> None:
+        """`device` is "cpu", or else the GPU is used if this build has one."""
+        self.on_gpu = device != "cpu" and self.has_gpu()
+
+    @abstractmethod
+    def has_gpu(self) -> bool: ...
+
+    @abstractmethod
+    def describe(self) -> tuple[str, str, bool]:
+        """The version, the device's name, and whether float32 products may use TF32."""
+
+    @abstractmethod
+    def prepared(self, seed: int) -> AbstractContextManager[None]:
+        """Seed the generators and choose the device, and put both back afterwards."""
+
+    @abstractmethod
+    def require_own_kernels(self, dtype: str) -> None:
+        """Raise `CannotRun` unless the framework's own operations work here in `dtype`."""
+
+    @abstractmethod
+    def convert(self, model: Module, dtype: str) -> None: ...
+
+    @abstractmethod
+    def children(self, module: Module) -> dict[str, Module]: ...
+
+    @abstractmethod
+    def is_tensor(self, value: object) -> bool: ...
+
+    @abstractmethod
+    def tensor(self, array: np.ndarray, differentiable: bool = False) -> Tensor: ...
+
+    @abstractmethod
+    def array(self, tensor: Tensor) -> np.ndarray:
+        """A copy on the host, in the tensor's own dtype."""
+
+    @abstractmethod
+    def assign(self, parameter: Tensor, array: np.ndarray) -> None: ...
+
+    @abstractmethod
+    def is_differentiable(self, tensor: Tensor) -> bool: ...
+
+    @abstractmethod
+    def backward(self, outputs: Sequence[Tensor], gradients: Sequence[Tensor]) -> None: ...
+
+    @abstractmethod
+    def gradient(self, parameter: Tensor) -> np.ndarray | None:
+        """Dense, even if it is held as an embedding table's few rows; None if none reached it."""
+
+    @abstractmethod
+    def clear_gradient(self, parameter: Tensor) -> None: ...
+
+    @abstractmethod
+    def running(self, gradients: bool) -> AbstractContextManager[Any]:
+        """For a model's calls: with gradients or without, and as compiled wherever it is."""
+
+    @abstractmethod
+    def dropout_disabled(self) -> AbstractContextManager[Any]:
+        """Make the framework's dropout do nothing, whatever mode its caller asks for."""
+
+    @abstractmethod
+    def stock_call(self, model: Module) -> tuple[str, Callable[[Tensor, Tensor], Any]] | None:
+        """For the framework's own encoder: its mask convention, and how to call it on [B, S, H]."""
+
+    @staticmethod
+    def is_tracing() -> bool:
+        """Whether a compiler is following the Python code. It must see the model alone, not our watching."""
+        return False
+
+    def is_compiled(self, module: Module) -> bool:
+        """Whether a compiler that gives no such sign takes this module. Nothing inside it is watched."""
+        return False
+
+    def modules(self, module: Module, path: str = "") -> Iterator[tuple[str, Module]]:
+        """Every module, under every path that leads to it."""
+        yield path, module
+        for name, child in self.children(module).items():
+            if child is not None and path.count(".") < 32:  # A child may refer back to its parent.
+                yield from self.modules(child, f"{path}.{name}".lstrip("."))
+
+    def parameters(self, model: Module) -> dict[str, Tensor]:
+        return {
+            f"{path}.{name}".lstrip("."): parameter
+            for path, module in self.modules(model)
+            for name, parameter in module._parameters.items()
+            if parameter is not None
+        }
+
+    def stray_tensors(self, module: Module) -> list[Tensor]:
+        """Tensors that a module keeps apart from its parameters: buffers, attributes, hidden copies."""
+        visited = {id(parameter) for parameter in self.parameters(module).values()}
+
+        def inside(value: object) -> Iterator[Tensor]:
+            if id(value) in visited:
+                return
+            visited.add(id(value))
+            if self.is_tensor(value):
+                yield value
+            elif isinstance(value, self.module_type | dict | list | tuple):
+                members: Any = vars(value) if isinstance(value, self.module_type) else value
+                for member in members.values() if isinstance(members, dict) else members:
+                    yield from inside(member)
+
+        return list(inside(module))
+
+    def is_stock(self, module: Module) -> bool:
+        return forward_owner(module).__module__.startswith(self.stock_prefix)
+
+
+def forward_owner(module: Module) -> type:
+    """The class whose `forward` a module runs."""
+    if "forward" in vars(module):
+        return object
+    return next((cls for cls in type(module).__mro__ if "forward" in vars(cls)), object)
+
+
+def side_of(name: str) -> ModuleType:
+    """Our module for a framework, which imports the framework."""
+    title, side = _SIDES[name]
+    try:
+        importlib.import_module(name)
+    except (ImportError, OSError) as error:
+        if isinstance(error, ModuleNotFoundError) and error.name == name:
+            raise CannotRun(f"{title} is not installed") from error
+        raise CannotRun(f"{title} cannot be imported ({first_line(error)})") from error
+    return importlib.import_module(f"{__package__}.{side}")
+
+
+def imported_frameworks() -> list[str]:
+    return [name for name in _SIDES if sys.modules.get(name)]

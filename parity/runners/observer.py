@@ -1,0 +1,222 @@
+"""Watching a model's layers and inner modules as it runs, and feeding each layer in place of the last."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager
+from typing import Any
+from unittest import mock
+
+import numpy as np
+
+from bert_parity.fixtures.model.parameters import split_name
+from bert_parity.fixtures.naming.parameter_map import ParameterMap
+from bert_parity.parity.core.tensors import BACKWARD, CHAIN, FORWARD, Key
+from bert_parity.parity.core.trace import PADDING
+from bert_parity.parity.runners.framework import Framework, Module, Tensor
+from bert_parity.parity.runners.interception import Around, intercepted
+from bert_parity.parity.runners.recording import Run
+from bert_parity.parity.runners.rows import Arrangement, Arrangements
+
+# The tensors that enter and leave each canonical module.
+_INNER = {
+    "query": (None, "attention.query"),
+    "key": (None, "attention.key"),
+    "value": (None, "attention.value"),
+    "attention_output": ("attention.context", None),
+    "attention_norm": ("attention.residual", "attention.norm"),
+    "ffn_in": (None, "ffn.preactivation"),
+    "ffn_out": ("ffn.activation", None),
+    "ffn_norm": ("ffn.residual", "ffn.norm"),
+}
+_WIDE = ("ffn.preactivation", "ffn.activation")
+
+
+class Observer:
+    """Records one run. What a module shows on its first call counts, but a layer's last output does."""
+
+    def __init__(self, framework: Framework, run: Run, arrangements: Arrangements) -> None:
+        self._framework, self._run, self._arrangements = framework, run, arrangements
+        self._watched: dict[Key, object] = {}
+        self._empty_gradients: dict[Key, tuple[int, ...]] = {}
+        self._going_back = self._inside_module = False
+        self.uncertain: set[str] = set()
+        self.outputs: dict[int, Tensor] = {}
+
+    @contextlib.contextmanager
+    def attached(
+        self, modules: Mapping[str, Module], parameters: Mapping[str, Tensor], names: ParameterMap
+    ) -> Iterator[None]:
+        wanted: list[tuple[str, Around]] = []
+        for layer in range(self._run.depth):
+            for module, tensors in _INNER.items():
+                if (path := names.module_path(layer, module)) is not None:
+                    stock = self._framework.is_stock(modules[path])
+                    wanted.append((path, functools.partial(self._inner, layer, tensors, stock)))
+            # Where layers are spread over several lists, their common parent is the whole stack.
+            path = names.layer_path(layer)
+            if self._run.depth == 1 or path != names.layer_path((layer + 1) % self._run.depth):
+                wanted.append((path, functools.partial(self._layer, layer)))
+        owners = [id(modules[path]) for path, _ in wanted]
+        compiled = tuple(
+            f"{path}.".lstrip(".") for path, module in modules.items() if self._framework.is_compiled(module)
+        )
+        with contextlib.ExitStack() as stack:
+            for path, around in wanted:
+                # A shared module's calls cannot be told apart.
+                if owners.count(id(modules[path])) == 1 and not path.startswith(compiled):
+                    stack.enter_context(intercepted(self._framework, modules[path], around))
+            if not compiled:
+                stack.enter_context(self._functional_norms(parameters, names))
+            yield
+
+    def _functional_norms(
+        self, parameters: Mapping[str, Tensor], names: ParameterMap
+    ) -> AbstractContextManager[Any]:
+        """A port written as functions calls no module, but its norms can be known by their weights."""
+        places = {}
+        for binding in names.bindings:
+            layer, role = split_name(binding.canonical[0])
+            if layer is not None and role.endswith("norm.weight"):
+                places[id(parameters[binding.name])] = layer, _INNER[role.removesuffix(".weight")]
+        layer_norm = self._framework.functional.layer_norm
+
+        def watched(*args: Any, **kwargs: Any) -> Any:
+            if self._framework.is_tracing() or self._inside_module or not args:
+                return layer_norm(*args, **kwargs)
+            place = next(
+                (places[id(value)] for value in (*args, *kwargs.values()) if id(value) in places), None
+            )
+            if place is None:
+                return layer_norm(*args, **kwargs)
+            return self._inner(*place, False, lambda x: layer_norm(x, *args[1:], **kwargs), args[:1], {})
+
+        return mock.patch.object(self._framework.functional, "layer_norm", watched)
+
+    def end_forward(self) -> None:
+        """Activation checkpointing calls modules again, which must not be taken for a second use."""
+        self._going_back = True
+        run = self._run
+        for layer in range(run.depth):
+            if run.has(Key(layer, FORWARD, "output")):
+                for key in (Key(layer, FORWARD, "ffn.norm"), Key(layer, BACKWARD, "ffn.norm")):
+                    run.discard(key)
+                    self._watched[key] = None
+            elif run.feeds is None:
+                run.stand_in(Key(layer + 1, FORWARD, "input"), Key(layer, FORWARD, "output"))
+
+    def end_backward(self) -> None:
+        """A layer's edge that no gradient reached has a gradient of zero."""
+        for key, shape in self._empty_gradients.items():
+            if not self._run.has(key) and key.layer in self._run.differentiated:
+                self._run.put(key, self._run.given(np.zeros(shape, np.float32)))
+
+    def fed(self, key: Key, like: Tensor) -> Tensor | None:
+        """One of the feeds, shaped like a tensor of the model's, with the fixture's padding."""
+        run, arrangement = self._run, self._arrangement(like, key.name)
+        if run.feeds is None or key not in run.feeds.keys(CHAIN) or arrangement is None:
+            return None
+        fixture = run.fixture
+        padded = run.given(
+            fixture.hidden_states if key.direction == FORWARD else fixture.output_gradient
+        ).copy()
+        padded[fixture.mask == 1] = run.feeds.read(CHAIN, key)
+        differentiable = run.backward and key.direction == FORWARD
+        # A clone, because a layer may change its input in place.
+        return self._framework.tensor(arrangement.spread(padded, tuple(like.shape)), differentiable).clone()
+
+    def _layer(
+        self, layer: int, call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        arguments: dict[Any, Any] = dict(enumerate(args)) | kwargs
+        slot = next((slot for slot, value in arguments.items() if self._is_hidden(value)), None)
+        if slot is None:
+            return call(*args, **kwargs)
+        if layer == 0 and not self._run.has(Key(0, FORWARD, "input")) and not self._going_back:
+            hidden = self._run.given(self._run.fixture.hidden_states)
+            self._arrangements.learn(self._framework.array(arguments[slot]), hidden)
+        fed = self.fed(Key(layer, FORWARD, "input"), arguments[slot])
+        if fed is not None:
+            arguments[slot] = fed
+        self._see(layer, "input", arguments[slot])
+        result = call(
+            *(arguments[index] for index in range(len(args))), **{name: arguments[name] for name in kwargs}
+        )
+        output = next((item for item in _flattened(result) if self._is_hidden(item)), None)
+        if output is not None:
+            self._see(layer, "output", output)
+            if fed is not None and not self._going_back:
+                self.outputs[layer] = output
+        return result
+
+    def _inner(
+        self,
+        layer: int,
+        names: tuple[str | None, str | None],
+        stock: bool,
+        call: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> Any:
+        # A norm that takes the residual as a second argument never shows their sum.
+        inputs = [value for value in (*args, *kwargs.values()) if self._framework.is_tensor(value)]
+        if names[0] and len(inputs) == 1:
+            self._see(layer, names[0], inputs[0], stock)
+        self._inside_module = True
+        try:
+            result = call(*args, **kwargs)
+        finally:
+            self._inside_module = False
+        if names[1] and self._framework.is_tensor(result):
+            self._see(layer, names[1], result, stock)
+        return result
+
+    def _see(self, layer: int, name: str, tensor: Tensor, stock: bool = True) -> None:
+        if (arrangement := self._arrangement(tensor, name)) is None:
+            return
+        value, gradient = Key(layer, FORWARD, name), Key(layer, BACKWARD, name)
+        if self._going_back:
+            if gradient not in self._watched:
+                self._watch(gradient, tensor, arrangement)
+            return
+        if self._run.has(value) and name != "output":
+            if name != "input":  # Each call gets only a part of the gradient.
+                self._watched[gradient] = None
+            return
+        array = self._framework.array(tensor)
+        self._run.put(value, arrangement.real(array))
+        if name == "input" and (padding := arrangement.padding(array)) is not None:
+            self._run.put(Key(layer, FORWARD, PADDING), padding)
+        if name not in ("input", "output") and not (stock and self._arrangements.is_certain(array.shape)):
+            self.uncertain.add(name)
+        self._watch(gradient, tensor, arrangement)
+
+    def _watch(self, key: Key, tensor: Tensor, arrangement: Arrangement) -> None:
+        if not self._run.backward or not self._framework.is_differentiable(tensor):
+            return
+        self._watched[key] = token = object()
+        if key.name in ("input", "output"):
+            self._empty_gradients[key] = (int(arrangement.mask.sum()), tensor.shape[-1])
+
+        def record(gradient: Tensor) -> None:
+            if self._watched[key] is token and gradient is not None:
+                self._run.put(key, arrangement.real(self._framework.array(gradient)))
+
+        tensor.register_hook(record)
+
+    def _is_hidden(self, value: Any) -> bool:
+        hidden_size = self._run.fixture.config.hidden_size
+        return (
+            self._framework.is_tensor(value) and len(value.shape) in (2, 3) and value.shape[-1] == hidden_size
+        )
+
+    def _arrangement(self, tensor: Tensor, name: str) -> Arrangement | None:
+        config, shape = self._run.fixture.config, tuple(tensor.shape)
+        width = config.intermediate_size if name in _WIDE else config.hidden_size
+        return self._arrangements.of(shape) if shape[-1:] == (width,) else None
+
+
+def _flattened(result: Any) -> list[Any]:
+    if isinstance(result, Mapping):
+        return list(result.values())
+    return list(result) if isinstance(result, tuple | list) else [result]

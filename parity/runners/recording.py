@@ -1,0 +1,60 @@
+"""One run of a model, and where its tensors go."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from bert_parity.fixtures.scenarios.fixture import Fixture
+from bert_parity.parity.core.arrays import cast
+from bert_parity.parity.core.tensors import QKV, Key
+from bert_parity.parity.core.trace import Trace, TraceWriter
+from bert_parity.parity.runners.spec import Job
+
+
+@dataclass
+class Run:
+    """
+    Attributes:
+        case: Its name in the trace. With None, nothing is stored.
+        feeds: The input and the gradient for each layer, where each is to run alone.
+        differentiated: The layers through which a gradient was sent.
+    """
+
+    job: Job
+    fixture: Fixture
+    writer: TraceWriter
+    case: str | None
+    backward: bool = False
+    feeds: Trace | None = None
+    differentiated: set[int] = field(default_factory=set)
+
+    @property
+    def depth(self) -> int:
+        return self.fixture.config.num_hidden_layers
+
+    def given(self, array: np.ndarray) -> np.ndarray:
+        """Rounded to the tested dtype, in the dtype that the model computes in."""
+        return cast(cast(array, self.job.settings.dtype), self.job.compute_dtype)
+
+    def has(self, key: Key) -> bool:
+        return (self.case, key) in self.writer.written
+
+    def put(self, key: Key, rows: np.ndarray) -> None:
+        if self.case:
+            self.writer.write(self.case, key, rows)
+
+    def discard(self, key: Key) -> None:
+        if self.case:
+            self.writer.discard(self.case, key)
+
+    def stand_in(self, source: Key, destination: Key) -> None:
+        if self.case and self.has(source) and not self.has(destination):
+            self.writer.copy(self.case, source, destination)
+
+    def put_fused(self, layer: int, name: str, direction: str, rows: np.ndarray) -> None:
+        """The callback for `encoders.recording`."""
+        parts = (
+            zip(QKV, np.split(rows, 3, axis=1), strict=True) if name == "attention.qkv" else [(name, rows)]
+        )
+        for part, array in parts:
+            self.put(Key(layer, direction, part), array)

@@ -1,0 +1,94 @@
+"""What a target is, and the job that it is given."""
+
+import os
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from bert_parity.fixtures.core.errors import InputError
+from bert_parity.parity.core.settings import Settings
+
+# Name: (framework, whether it runs on the shared kernels, the function in its framework's module).
+BUILT_IN = {
+    "torch-fused": ("torch", True, "fused_encoder"),
+    "paddle-fused": ("paddle", True, "fused_encoder"),
+    "paddle-static": ("paddle", True, "static_encoder"),
+    "torch-stock": ("torch", False, "stock_encoder"),
+    "paddle-stock": ("paddle", False, "stock_encoder"),
+}
+
+_MODULE = re.compile(r"[A-Za-z_]\w*(\.[A-Za-z_]\w*)*")
+
+
+class CannotRun(Exception):
+    """This machine, dtype or mode rules the target out. A default target is then skipped."""
+
+
+@dataclass(frozen=True)
+class Target:
+    """A built-in's name or FILE.py:FUNCTION, run in its own process; or a `function`, run in this one."""
+
+    name: str
+    function: Callable[[Any], Any] | None = None
+
+    @classmethod
+    def of(cls, given: str | Callable[[Any], Any]) -> "Target":
+        if isinstance(given, str):
+            _check_name(given)
+            return cls(given)
+        if not callable(given):
+            raise InputError(f"The target {given!r} is no model. Give a name, a function or a model.")
+        if hasattr(given, "named_parameters") and not isinstance(given, type):
+            return cls(type(given).__name__, lambda _: given)
+        return cls(getattr(given, "__name__", type(given).__name__), given)
+
+    @property
+    def built_in(self) -> bool:
+        return self.function is None and self.name in BUILT_IN
+
+    @property
+    def framework(self) -> str | None:
+        return BUILT_IN[self.name][0] if self.built_in else None
+
+    @property
+    def fused(self) -> bool:
+        return self.built_in and BUILT_IN[self.name][1]
+
+
+@dataclass(frozen=True)
+class Job:
+    """
+    Attributes:
+        trace: Where to write.
+        feeds: A trace of the inputs and gradients on which to run each layer alone.
+        float64: Compute in float64, on values that are still rounded to the tested dtype.
+        variant: The model may have parameters that BERT has not.
+        training: Train the model, as `parity.training` describes, in place of recording one pass.
+    """
+
+    settings: Settings
+    trace: str
+    feeds: str | None = None
+    float64: bool = False
+    variant: bool = False
+    training: dict[str, Any] | None = None
+
+    @property
+    def compute_dtype(self) -> str:
+        return "float64" if self.float64 else self.settings.dtype
+
+
+def names_file(location: str) -> bool:
+    return location.endswith(".py") or os.sep in location
+
+
+def _check_name(name: str) -> None:
+    if name in BUILT_IN:
+        return
+    location, _, function = name.rpartition(":")
+    if not function.isidentifier() or not (names_file(location) or _MODULE.fullmatch(location)):
+        raise InputError(f"Unknown target {name!r}. Give FILE.py:FUNCTION, or one of {', '.join(BUILT_IN)}.")
+    if names_file(location) and not Path(location).is_file():
+        raise InputError(f"{location}: no such file. Check the path in the target {name!r}.")

@@ -1,0 +1,167 @@
+"""PyTorch, and its built-in targets."""
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from bert_parity.fixtures.model.config import BertConfig
+from bert_parity.parity.core.arrays import BFLOAT16
+from bert_parity.parity.runners.framework import Framework, Module, Tensor, forward_owner
+
+_ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
+    # The function itself would let inference take the fast path, whose GELU on a GPU is the tanh form.
+    "gelu_erf": partial(functional.gelu, approximate="none"),
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "relu": functional.relu,
+    "swish": functional.silu,
+}
+
+# The position and the name of each function's dropout probability.
+_DROPOUT_ARGUMENTS: dict[Callable[..., Any], tuple[int, str]] = {
+    functional.dropout: (1, "p"),
+    torch.dropout: (1, "p"),
+    functional.scaled_dot_product_attention: (4, "dropout_p"),
+    functional.multi_head_attention_forward: (10, "dropout_p"),
+}
+
+
+class Side(Framework):
+    name = "torch"
+    module_type = torch.nn.Module
+    stock_prefix = "torch.nn."
+    functional = functional
+
+    @property
+    def _device(self) -> str:
+        return "cuda" if self.on_gpu else "cpu"
+
+    def has_gpu(self) -> bool:
+        return torch.cuda.is_available()
+
+    def describe(self) -> tuple[str, str, bool]:
+        if not self.on_gpu:
+            return str(torch.__version__), "cpu", False
+        return (
+            str(torch.__version__),
+            torch.cuda.get_device_name(),
+            torch.backends.cuda.matmul.fp32_precision == "tf32",
+        )
+
+    @contextlib.contextmanager
+    def prepared(self, seed: int) -> Iterator[None]:
+        # TF32 is off unless the user's code turns it on, and that is then a fault to report.
+        with torch.random.fork_rng([torch.cuda.current_device()] if self.on_gpu else []):
+            torch.manual_seed(seed % 2**63)
+            yield
+
+    def require_own_kernels(self, dtype: str) -> None:
+        """PyTorch has every dtype on every device, and raises an error on a card that it does not know."""
+
+    def convert(self, model: Module, dtype: str) -> None:
+        model.to(self._device, getattr(torch, dtype))
+
+    def children(self, module: Module) -> dict[str, Module]:
+        return dict(module._modules.items())
+
+    @staticmethod
+    def is_tracing() -> bool:
+        return torch.compiler.is_compiling()
+
+    def is_tensor(self, value: object) -> bool:
+        return isinstance(value, torch.Tensor) and not value.is_nested
+
+    def tensor(self, array: np.ndarray, differentiable: bool = False) -> Tensor:
+        if array.dtype == BFLOAT16:
+            tensor = torch.tensor(array.view(np.int16), device=self._device).view(torch.bfloat16)
+        else:
+            tensor = torch.tensor(array, device=self._device)
+        return tensor.requires_grad_(differentiable)
+
+    def array(self, tensor: Tensor) -> np.ndarray:
+        host = tensor.detach().to("cpu", copy=True)
+        return host.view(torch.int16).numpy().view(BFLOAT16) if host.dtype == torch.bfloat16 else host.numpy()
+
+    def assign(self, parameter: Tensor, array: np.ndarray) -> None:
+        with torch.no_grad():
+            parameter.copy_(self.tensor(array))
+
+    def is_differentiable(self, tensor: Tensor) -> bool:
+        return tensor.requires_grad
+
+    def backward(self, outputs: Sequence[Tensor], gradients: Sequence[Tensor]) -> None:
+        torch.autograd.backward(outputs, gradients)
+
+    def gradient(self, parameter: Tensor) -> np.ndarray | None:
+        return None if parameter.grad is None else self.array(parameter.grad.to_dense())
+
+    def clear_gradient(self, parameter: Tensor) -> None:
+        parameter.grad = None
+
+    @contextlib.contextmanager
+    def running(self, gradients: bool) -> Iterator[None]:
+        with torch.set_grad_enabled(gradients), _compiling_without_limit():
+            yield
+
+    def dropout_disabled(self) -> AbstractContextManager[Any]:
+        return _WithoutDropout()
+
+    def stock_call(self, model: Module) -> tuple[str, Callable[[Tensor, Tensor], Any]] | None:
+        owner = forward_owner(getattr(model, "_orig_mod", model))  # Inside torch.compile.
+        if owner.__module__.startswith("transformers."):
+            return "additive", lambda hidden, mask: model(hidden, attention_mask=mask)
+        if owner not in (torch.nn.TransformerEncoder, torch.nn.TransformerEncoderLayer):
+            return None
+        attention = next((item for item in model.modules() if hasattr(item, "batch_first")), None)
+        if attention is None or attention.batch_first:
+            return "padding", lambda hidden, mask: model(hidden, src_key_padding_mask=mask)
+
+        def time_major(hidden: Tensor, mask: Tensor) -> Tensor:
+            return model(hidden.transpose(0, 1), src_key_padding_mask=mask).transpose(0, 1)
+
+        return "padding", time_major
+
+
+def _compiling_without_limit() -> AbstractContextManager[Any]:
+    """Past its limits the compiler runs the plain code, which would then be checked in place of its own."""
+    if (compiler := sys.modules.get("torch._dynamo")) is None:
+        return contextlib.nullcontext()
+    return compiler.config.patch(recompile_limit=sys.maxsize, accumulated_recompile_limit=sys.maxsize)
+
+
+class _WithoutDropout(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = list(args), dict(kwargs or {})
+        if func in _DROPOUT_ARGUMENTS:
+            position, name = _DROPOUT_ARGUMENTS[func]
+            if position < len(args):
+                args[position] = 0.0
+            else:
+                kwargs[name] = 0.0
+        return func(*args, **kwargs)
+
+
+def fused_encoder(config: BertConfig, dtype: str) -> Module:
+    from bert_parity.encoders.pytorch import BertEncoder
+
+    return BertEncoder(config)
+
+
+def stock_encoder(config: BertConfig, dtype: str) -> Module:
+    layer = torch.nn.TransformerEncoderLayer(
+        config.hidden_size,
+        config.num_attention_heads,
+        config.intermediate_size,
+        config.hidden_dropout_prob,
+        _ACTIVATIONS[config.hidden_act],
+        config.layer_norm_eps,
+        batch_first=True,
+    )
+    return torch.nn.TransformerEncoder(layer, config.num_hidden_layers, enable_nested_tensor=False)
