@@ -15,7 +15,7 @@ from benchmarks.verification import require_close
 from bert_parity.encoders.pytorch import EncdecMultiheadAttn, SelfMultiheadAttn
 from bert_parity.parity.core.settings import Settings
 from bert_parity.parity.replacements.apex import EncdecAttention, SelfAttention
-from bert_parity.parity.replacements.checking import expectations
+from bert_parity.parity.replacements.workload import expectations
 
 LAYERS, HEADS, HEAD_SIZE, DROPOUT = 18, 16, 64, 0.1
 WIDTH = HEADS * HEAD_SIZE

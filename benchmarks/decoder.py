@@ -16,7 +16,7 @@ from bert_parity.parity.core.settings import Settings
 from bert_parity.parity.core.tensors import FORWARD, Key
 from bert_parity.parity.oracle.arithmetic import Exact, Honest
 from bert_parity.parity.replacements.decoder import Decoder
-from bert_parity.parity.replacements.subject import for_oracle
+from bert_parity.parity.replacements.replacement import for_oracle
 from bert_parity.parity.verdict.allowance import expect
 
 LAYERS, HEADS, HEAD_SIZE = 6, 8, 64

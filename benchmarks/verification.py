@@ -11,10 +11,10 @@ import torch
 
 from bert_parity.fixtures import Fixture
 from bert_parity.parity.core.arrays import Array
+from bert_parity.parity.core.comparison import Expected
 from bert_parity.parity.core.tensors import FORWARD, Key
 from bert_parity.parity.oracle.model import Oracle
 from bert_parity.parity.verdict.allowance import expect
-from bert_parity.parity.verdict.comparison import Expected
 
 DROPOUT_KEY = 20180911
 

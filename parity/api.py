@@ -6,10 +6,10 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from bert_parity.fixtures.scenarios.fixture import Fixture
-from bert_parity.parity.checking import Plan, run_check
 from bert_parity.parity.core.results import Report
 from bert_parity.parity.core.settings import Settings
-from bert_parity.parity.inputs import choose_fixture, read_mapping
+from bert_parity.parity.pipeline.encoder import Lineup, run_check
+from bert_parity.parity.pipeline.inputs import choose_fixture, read_mapping
 from bert_parity.parity.runners.pool import Pool
 from bert_parity.parity.runners.spec import Target
 
@@ -46,12 +46,14 @@ def check(
     """
     names = read_mapping(mapping)
     settings = Settings(dtype, device, dropout, seed, mask, names, keep_weights, forward_only, rtol, atol)
-    plan = Plan([Target.of(item) for item in targets], None if reference is None else Target.of(reference))
-    with contextlib.closing(Pool(plan.everyone, python, timeout)) as pool:
+    lineup = Lineup(
+        [Target.of(item) for item in targets], None if reference is None else Target.of(reference)
+    )
+    with contextlib.closing(Pool(lineup.everyone, python, timeout)) as pool:
         chosen = choose_fixture(
             settings, preset=preset, checkpoint=checkpoint, fixture=fixture, text=text, layers=layers
         )
-        return run_check(pool, plan, chosen, settings)
+        return run_check(pool, lineup, chosen, settings)
 
 
 def assert_parity(*targets: TargetLike, **options: Any) -> Report:

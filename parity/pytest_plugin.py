@@ -24,7 +24,7 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     if "parity_case" not in metafunc.fixturenames:
         return
     from bert_parity.fixtures.core.errors import InputError
-    from bert_parity.parity.cases import cases_for
+    from bert_parity.parity.pytest_cases import cases_for
 
     marker = metafunc.definition.get_closest_marker("parity")
     if marker is None:

@@ -12,10 +12,10 @@ from bert_parity.parity.commands import options
 from bert_parity.parity.core.results import FAILED, PASSED
 from bert_parity.parity.core.settings import DEVICES, Settings
 from bert_parity.parity.core.tensors import FORWARD
-from bert_parity.parity.dumps import Entry, compare_dumps
-from bert_parity.parity.portable import compare_traces, is_trace
+from bert_parity.parity.pipeline.portable import compare_traces, is_trace
 from bert_parity.parity.reports.data import as_json, comparison_data
 from bert_parity.parity.reports.wording import count, ratio_text
+from bert_parity.parity.verdict.dumps import Entry, compare_dumps
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

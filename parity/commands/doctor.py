@@ -8,11 +8,11 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 from bert_parity.fixtures.core.atomic import write_text
-from bert_parity.parity import health
 from bert_parity.parity.commands import options
-from bert_parity.parity.health import BROKEN, MARK, OK, Result
 from bert_parity.parity.reports.data import as_json
+from bert_parity.parity.runners import health
 from bert_parity.parity.runners.framework import FRAMEWORKS
+from bert_parity.parity.runners.health import BROKEN, MARK, OK, Result
 from bert_parity.parity.runners.pool import check_interpreters
 from bert_parity.parity.runners.process import python_command
 

@@ -7,11 +7,11 @@ from dataclasses import fields, replace
 from bert_parity.fixtures.core.atomic import write_text
 from bert_parity.fixtures.core.errors import InputError
 from bert_parity.parity.commands import options
-from bert_parity.parity.replacements import report
 from bert_parity.parity.replacements.apex import MASKS
-from bert_parity.parity.replacements.checking import check_module, in_workers
-from bert_parity.parity.replacements.subject import Subject
-from bert_parity.parity.replacements.table import SUBJECTS, TARGETS
+from bert_parity.parity.replacements.replacement import Replacement
+from bert_parity.parity.replacements.table import REPLACEMENTS, TARGETS
+from bert_parity.parity.replacements.workload import check_module, in_workers
+from bert_parity.parity.reports import modules as report
 from bert_parity.parity.reports.data import as_json
 from bert_parity.parity.runners import pool
 from bert_parity.parity.runners.spec import Target
@@ -19,7 +19,7 @@ from bert_parity.parity.runners.spec import Target
 # What means the same for a module as for an encoder. `batch` and `layers` are fields of a subject.
 _SHARED = {"seed", "seeds", "target", "dtype", "device", "dropout", "python", "timeout", "quiet", "require"}
 _SHARED |= {"rtol", "atol", "json", "html", "module"}
-_OWN = {item.name for subject in SUBJECTS.values() for item in fields(subject)} - {"batch", "layers"}
+_OWN = {item.name for subject in REPLACEMENTS.values() for item in fields(subject)} - {"batch", "layers"}
 
 
 Command = Callable[[argparse.Namespace], int]
@@ -32,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "A target's FUNCTION is the class or function that stands in for ours.",
     )
     add, switch = group.add_argument, argparse.BooleanOptionalAction
-    add("--module", choices=list(SUBJECTS), help="check this, and not a BERT encoder")
+    add("--module", choices=list(REPLACEMENTS), help="check this, and not a BERT encoder")
     add("--length", type=int, metavar="N", help="of the queries, or of the decoder's memory (default: 24)")
     add("--source-length", type=int, metavar="N", help="of the keys (default: --length)")
     add("--heads", type=int, metavar="N", help="default: 4")
@@ -56,7 +56,7 @@ def unless_module(run_encoders: Command) -> Command:
         if arguments.module is None:
             _refuse(given & _OWN, "needs --module")
             return run_encoders(arguments)
-        kind = SUBJECTS[arguments.module]
+        kind = REPLACEMENTS[arguments.module]
         own = given & {item.name for item in fields(kind)}
         _refuse(given - own - _SHARED, f"does not apply to --module {kind.name}")
         return _run(kind(**{name: getattr(arguments, name) for name in own}), arguments)
@@ -78,7 +78,7 @@ def _interpreters(arguments: argparse.Namespace) -> dict[str, str | None]:
     return pool.interpreters_for(targets, options.interpreters_from(arguments))
 
 
-def _run(subject: Subject, arguments: argparse.Namespace) -> int:
+def _run(subject: Replacement, arguments: argparse.Namespace) -> int:
     first, seeds = options.settings_from(arguments), getattr(arguments, "seeds", 1)
     if seeds < 1:
         raise InputError(f"--seeds is {seeds}. Give 1 or more.")

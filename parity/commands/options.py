@@ -10,11 +10,11 @@ from pathlib import Path
 from bert_parity.fixtures.core.atomic import write_text
 from bert_parity.fixtures.scenarios.fixture import Fixture
 from bert_parity.fixtures.scenarios.generate import PRESETS
-from bert_parity.parity.checking import Plan
 from bert_parity.parity.core.arrays import DTYPES
 from bert_parity.parity.core.results import Report
 from bert_parity.parity.core.settings import DEVICES, MASK_CONVENTIONS, Settings
-from bert_parity.parity.inputs import choose_fixture, read_mapping
+from bert_parity.parity.pipeline.encoder import Lineup
+from bert_parity.parity.pipeline.inputs import choose_fixture, read_mapping
 from bert_parity.parity.reports.data import as_json, report_data
 from bert_parity.parity.reports.html import web_page
 from bert_parity.parity.runners.pool import Pool, Progress
@@ -104,7 +104,7 @@ def add_dtype_option(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--dtype", choices=DTYPES, default="float32", help="default: float32")
 
 
-def add_plan_options(parser: argparse.ArgumentParser) -> None:
+def add_lineup_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("what counts").add_argument
     add(
         "--reference",
@@ -151,10 +151,10 @@ def fixture_from(arguments: argparse.Namespace, settings: Settings) -> Fixture:
     return choose_fixture(settings, **{name: getattr(arguments, name) for name in _FIXTURE_OPTIONS})
 
 
-def plan_from(arguments: argparse.Namespace) -> Plan:
+def lineup_from(arguments: argparse.Namespace) -> Lineup:
     reference = getattr(arguments, "reference", None)
     targets = [Target.of(name) for name in arguments.target]
-    return Plan(
+    return Lineup(
         targets, None if reference is None else Target.of(reference), getattr(arguments, "require", ())
     )
 
@@ -163,9 +163,9 @@ def interpreters_from(arguments: argparse.Namespace) -> dict[str, str]:
     return dict(item.rpartition("=")[::2] for item in arguments.python)
 
 
-def pool_from(arguments: argparse.Namespace, plan: Plan, reuse: bool = False) -> Pool:
+def pool_from(arguments: argparse.Namespace, lineup: Lineup, reuse: bool = False) -> Pool:
     progress = None if arguments.quiet or reuse else progress_printer()
-    return Pool(plan.everyone, interpreters_from(arguments), arguments.timeout, progress, reuse)
+    return Pool(lineup.everyone, interpreters_from(arguments), arguments.timeout, progress, reuse)
 
 
 def progress_printer() -> Progress:

@@ -8,9 +8,9 @@ from typing import Any
 
 from bert_parity.fixtures.core.atomic import write_text
 from bert_parity.fixtures.core.errors import InputError
-from bert_parity.parity.checking import run_check
 from bert_parity.parity.commands import module_check, options
 from bert_parity.parity.core.results import Report
+from bert_parity.parity.pipeline.encoder import run_check
 from bert_parity.parity.reports.data import as_json, pair_data
 from bert_parity.parity.reports.wording import count, ratio_text, subject_lines, verdict_line
 
@@ -21,14 +21,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     options.add_fixture_options(parser)
     options.add_target_options(parser)
-    options.add_plan_options(parser)
+    options.add_lineup_options(parser)
     options.add_verdict_options(parser, html=False)
     module_check.add_arguments(parser)
 
 
 @module_check.unless_module
 def run(arguments: argparse.Namespace) -> int:
-    first, plan = options.settings_from(arguments), options.plan_from(arguments)
+    first, lineup = options.settings_from(arguments), options.lineup_from(arguments)
     if arguments.seeds < 1:
         raise InputError(f"--seeds is {arguments.seeds}. Give 1 or more.")
     if arguments.fixture and not first.dropout:
@@ -37,10 +37,10 @@ def run(arguments: argparse.Namespace) -> int:
         )
     rows: list[dict[str, Any]] = []
     shown: Report | None = None
-    with contextlib.closing(options.pool_from(arguments, plan, reuse=True)) as pool:
+    with contextlib.closing(options.pool_from(arguments, lineup, reuse=True)) as pool:
         for seed in range(first.seed, first.seed + arguments.seeds):
             settings = replace(first, seed=seed)
-            report = run_check(pool, plan, options.fixture_from(arguments, settings), settings)
+            report = run_check(pool, lineup, options.fixture_from(arguments, settings), settings)
             if not rows:
                 print(*subject_lines(report), verdict_line(report).partition(": ")[2], "", sep="\n")
             print(*_lines(report), sep="\n", flush=True)

@@ -6,10 +6,10 @@ import contextlib
 from bert_parity.fixtures.core.atomic import write_text
 from bert_parity.fixtures.core.errors import InputError
 from bert_parity.parity.commands import options
+from bert_parity.parity.reports import training as reports
 from bert_parity.parity.reports.data import as_json
-from bert_parity.parity.training import reports
-from bert_parity.parity.training.running import run_training, timeout_for
 from bert_parity.parity.training.task import LEARNING_RATES, Recipe
+from bert_parity.parity.training.workload import run_training, timeout_for
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,16 +31,16 @@ def run(arguments: argparse.Namespace) -> int:
     recipe = Recipe(arguments.steps, arguments.optimizer, rate)
     if arguments.plot:
         try:
-            from bert_parity.parity.training import plot
+            from bert_parity.parity.reports import plot
         except ModuleNotFoundError as error:
             raise InputError(f"--plot needs {error.name}. Install matplotlib.") from error
         plot.format_of(arguments.plot)
-    settings, plan = options.settings_from(arguments), options.plan_from(arguments)
+    settings, lineup = options.settings_from(arguments), options.lineup_from(arguments)
     fixture = options.fixture_from(arguments, settings)
     if arguments.timeout is None:
         arguments.timeout = timeout_for(fixture, recipe)
-    with contextlib.closing(options.pool_from(arguments, plan)) as pool:
-        report = run_training(pool, plan, fixture, settings, recipe)
+    with contextlib.closing(options.pool_from(arguments, lineup)) as pool:
+        report = run_training(pool, lineup, fixture, settings, recipe)
     try:
         print(reports.describe(report), flush=True)
     finally:

@@ -4,10 +4,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from bert_parity.parity.core.comparison import Comparison
 from bert_parity.parity.core.settings import Settings
 from bert_parity.parity.core.tensors import Key
 from bert_parity.parity.core.trace import Header
-from bert_parity.parity.verdict.comparison import Comparison
 
 PASSED, FAILED, ERROR, SKIPPED = "passed", "failed", "error", "skipped"
 
@@ -96,7 +96,7 @@ class Pair:
 
 
 @dataclass(frozen=True)
-class Subject:
+class FixtureSummary:
     """What was checked, without its arrays. `reference` is None for the oracle."""
 
     source: str
@@ -114,7 +114,7 @@ class Subject:
 class Report:
     """The outcome of a check. `str(report)` is what the command line prints."""
 
-    subject: Subject
+    subject: FixtureSummary
     settings: Settings
     targets: list[TargetResult]
     pairs: list[Pair] = field(default_factory=list)

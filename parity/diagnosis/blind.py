@@ -7,18 +7,18 @@ import numpy as np
 
 from bert_parity.fixtures.scenarios.fixture import Fixture
 from bert_parity.parity.core.arrays import cast
+from bert_parity.parity.core.comparison import Comparison
+from bert_parity.parity.core.probes import probe_fixture
 from bert_parity.parity.core.settings import Settings
+from bert_parity.parity.core.sizes import oracle_module
 from bert_parity.parity.core.tensors import CHAIN, FORWARD, PROBE, Key
 from bert_parity.parity.core.trace import Header, MemoryTrace
 from bert_parity.parity.diagnosis.edits import Scene
 from bert_parity.parity.diagnosis.faults import KNOWN
 from bert_parity.parity.diagnosis.replay import Placed, Stack, few_sequences
 from bert_parity.parity.oracle.model import Oracle
-from bert_parity.parity.probes import probe_fixture
-from bert_parity.parity.sizes import oracle_module
-from bert_parity.parity.verdict.comparison import Comparison
 from bert_parity.parity.verdict.judge import Judge
-from bert_parity.parity.verdict.yardsticks import OracleYardstick
+from bert_parity.parity.verdict.references import OracleReference
 
 _MOST_ROWS = 1024
 _MEMORY = 2**30  # For the traces that are judged together.
@@ -86,9 +86,9 @@ class Experiment:
 
     def _judged(self, traces: Sequence[MemoryTrace]) -> list[list[Comparison]]:
         named = {str(number): trace for number, trace in enumerate(traces)}
-        yardstick = OracleYardstick(self._oracle, self._settings.forward_only)
+        reference = OracleReference(self._oracle, self._settings.forward_only)
         with np.errstate(all="ignore"):
-            judgements = Judge(self._oracle.fixture, self._settings, yardstick).judge(lambda: named)
+            judgements = Judge(self._oracle.fixture, self._settings, reference).judge(lambda: named)
         return [judgements[name].comparisons for name in named]
 
     def _trial(self, placed: Placed, comparisons: Sequence[Comparison]) -> Trial:

@@ -6,13 +6,13 @@ import numpy as np
 
 from bert_parity.fixtures.model.parameters import split_name
 from bert_parity.parity.core.arrays import round_to, upload
+from bert_parity.parity.core.probes import with_embeddings
 from bert_parity.parity.core.results import Finding
 from bert_parity.parity.core.tensors import FORWARD, WEIGHTS, Key
 from bert_parity.parity.core.trace import Tensors
 from bert_parity.parity.diagnosis.edits import Fault, Scene
 from bert_parity.parity.diagnosis.faults import KNOWN
 from bert_parity.parity.oracle.model import Oracle
-from bert_parity.parity.probes import with_embeddings
 from bert_parity.parity.verdict.allowance import expect_weight
 
 _SAMPLE = 4096

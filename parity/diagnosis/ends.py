@@ -7,6 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from bert_parity.parity.core.arrays import upload
+from bert_parity.parity.core.comparison import Comparison, Expected, root_mean_square
+from bert_parity.parity.core.outer_inputs import looked_up
 from bert_parity.parity.core.results import Finding
 from bert_parity.parity.core.tensors import BACKWARD, CHAIN, EMBEDDINGS, FORWARD, UNTYPED, Key
 from bert_parity.parity.core.trace import Tensors
@@ -14,13 +16,11 @@ from bert_parity.parity.diagnosis.faults import KNOWN, USUAL_EPS, eps_detail, gr
 from bert_parity.parity.diagnosis.fitting import fit, roundings
 from bert_parity.parity.diagnosis.inquiry import UNEXPLAINED, non_finite
 from bert_parity.parity.diagnosis.signatures import dropout_scale
-from bert_parity.parity.ends import looked_up
 from bert_parity.parity.oracle.arithmetic import Exact, Honest
 from bert_parity.parity.oracle.ends import embed, pool
 from bert_parity.parity.oracle.model import Oracle
 from bert_parity.parity.verdict.allowance import expect
-from bert_parity.parity.verdict.comparison import Comparison, Expected, root_mean_square
-from bert_parity.parity.verdict.ends import of_embeddings, of_pooler
+from bert_parity.parity.verdict.outer import of_embeddings, of_pooler
 
 Replay = Callable[..., np.ndarray]  # Of an arithmetic, and of keywords that change the computation.
 

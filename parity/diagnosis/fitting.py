@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from bert_parity.parity.verdict.comparison import root_mean_square
+from bert_parity.parity.core.comparison import root_mean_square
 
 _STEPS = 5
 _HOPELESS = 0.95

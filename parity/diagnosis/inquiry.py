@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from bert_parity.parity.core.comparison import Comparison, root_mean_square
 from bert_parity.parity.core.results import Finding
 from bert_parity.parity.core.tensors import FORWARD, PROBE, QKV, UNSEEN, Key
 from bert_parity.parity.diagnosis import signatures
@@ -14,7 +15,6 @@ from bert_parity.parity.diagnosis.edits import Family, Fault, Scene
 from bert_parity.parity.diagnosis.faults import KNOWN
 from bert_parity.parity.diagnosis.fitting import fit, roundings
 from bert_parity.parity.diagnosis.replay import Evidence, Placed, failing_in
-from bert_parity.parity.verdict.comparison import Comparison, root_mean_square
 
 _SHRINK = 0.5  # A replay must at least halve the error, or one just over the allowance would fit by chance.
 _PROGRESS = 0.9  # One that shrinks it this far may be a part of the explanation.

@@ -7,13 +7,13 @@ from typing import NamedTuple
 import numpy as np
 
 from bert_parity.parity.core.arrays import Array, upload
+from bert_parity.parity.core.comparison import Comparison
 from bert_parity.parity.core.tensors import BACKWARD, FORWARD, UNSEEN, Key
 from bert_parity.parity.core.trace import PADDING, Header, Tensors, layer_gradient, layer_input
 from bert_parity.parity.diagnosis.edits import HIDDEN, Fault
 from bert_parity.parity.oracle.layer import Layer, Masks
 from bert_parity.parity.oracle.model import Oracle
 from bert_parity.parity.verdict.allowance import expect_in_layer, for_target
-from bert_parity.parity.verdict.comparison import Comparison
 
 
 class Placed(NamedTuple):

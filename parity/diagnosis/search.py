@@ -7,8 +7,10 @@ from functools import cached_property
 import numpy as np
 
 from bert_parity.parity.core.arrays import upload
+from bert_parity.parity.core.probes import probe_fixture, with_embeddings
 from bert_parity.parity.core.results import Finding
 from bert_parity.parity.core.settings import Settings
+from bert_parity.parity.core.sizes import forward_operations
 from bert_parity.parity.core.tensors import (
     BACKWARD,
     CHAIN,
@@ -29,10 +31,8 @@ from bert_parity.parity.diagnosis.inquiry import UNEXPLAINED, Inquiry, Shared, n
 from bert_parity.parity.diagnosis.replay import Evidence, failing_in, few_sequences
 from bert_parity.parity.diagnosis.stages import first_wrong_layer
 from bert_parity.parity.oracle.model import Oracle
-from bert_parity.parity.probes import probe_fixture, with_embeddings
-from bert_parity.parity.sizes import forward_operations
 from bert_parity.parity.verdict.judge import Judge, Judgement
-from bert_parity.parity.verdict.yardsticks import OracleYardstick, isolated_case
+from bert_parity.parity.verdict.references import OracleReference, isolated_case
 
 _ROWS = 256  # Of a large batch, about this many are replayed.
 _WHOLE_BATCH = (
@@ -220,7 +220,7 @@ class _Diagnosis:
             return non_finite(key)
         if self._still and key.direction == FORWARD:
             judge = Judge(
-                self._oracle.fixture, Settings(self._oracle.dtype), OracleYardstick(self._oracle, True)
+                self._oracle.fixture, Settings(self._oracle.dtype), OracleReference(self._oracle, True)
             )
             still = self._still
             if all(item.key != key for item in judge.judge(lambda: {"": still})[""].failures):

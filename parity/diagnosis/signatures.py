@@ -6,10 +6,10 @@ from functools import partial
 import numpy as np
 
 from bert_parity.parity.core.arrays import Array, keep_mantissa, round_to
+from bert_parity.parity.core.comparison import root_mean_square
 from bert_parity.parity.core.tensors import FORWARD, FORWARD_ORDER, Key
 from bert_parity.parity.diagnosis.edits import DENSE, RESULT_OF, Edit, Fault, changed, narrowed
 from bert_parity.parity.diagnosis.replay import Evidence, Placed
-from bert_parity.parity.verdict.comparison import root_mean_square
 
 # Errors from rounding to nearest are as good as random: an unrelated error correlates with them by about
 # 1 / sqrt(elements), while roundings in a row share only the early ones with a replay. Cutting digits off

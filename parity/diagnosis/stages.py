@@ -6,11 +6,11 @@ whatever else is wrong in it. So the layers get their weights one by one, until 
 
 from dataclasses import replace
 
+from bert_parity.parity.core.probes import staged_fixture
 from bert_parity.parity.core.tensors import CHAIN, FORWARD, Key
 from bert_parity.parity.core.trace import STAGE, Tensors
 from bert_parity.parity.oracle.model import Oracle
-from bert_parity.parity.probes import staged_fixture
-from bert_parity.parity.verdict.yardsticks import OracleYardstick
+from bert_parity.parity.verdict.references import OracleReference
 
 
 def first_wrong_layer(oracle: Oracle, trace: Tensors) -> int | None:
@@ -20,7 +20,7 @@ def first_wrong_layer(oracle: Oracle, trace: Tensors) -> int | None:
         if output not in trace.keys(case := f"{STAGE}{active}"):
             return None
         staged = replace(oracle, fixture=staged_fixture(oracle.fixture, active))
-        *_, last = OracleYardstick(staged, forward_only=True).stack(CHAIN)
+        *_, last = OracleReference(staged, forward_only=True).stack(CHAIN)
         if not last[output].compare(case, output, trace.read(case, output)).passed:
             return active - 1 if active else None
     return oracle.depth - 1

@@ -15,10 +15,10 @@ from bert_parity.parity.core.arrays import Array, module_of
 from bert_parity.parity.core.settings import Settings
 from bert_parity.parity.oracle.arithmetic import Exact
 from bert_parity.parity.replacements import oracle
-from bert_parity.parity.replacements.subject import (
+from bert_parity.parity.replacements.replacement import (
     SEEDED,
     Arrays,
-    Subject,
+    Replacement,
     Trial,
     Truth,
     draw_lengths,
@@ -38,7 +38,7 @@ _NORM = {
 
 
 @dataclass(frozen=True)
-class _Apex(Subject):
+class _Apex(Replacement):
     class_name: ClassVar[str]
     sources: ClassVar[tuple[str, ...]]
 

@@ -13,9 +13,9 @@ from bert_parity.parity.core.arrays import Array, module_of
 from bert_parity.parity.core.settings import Settings
 from bert_parity.parity.oracle.arithmetic import Exact
 from bert_parity.parity.replacements import oracle
-from bert_parity.parity.replacements.subject import (
+from bert_parity.parity.replacements.replacement import (
     Arrays,
-    Subject,
+    Replacement,
     Trial,
     Truth,
     draw_lengths,
@@ -32,7 +32,7 @@ _REPLAYED = "replayed."
 
 
 @dataclass(frozen=True)
-class NpuAttention(Subject):
+class NpuAttention(Replacement):
     name = "npu-attention"
 
     source_length: int | None = None

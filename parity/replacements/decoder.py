@@ -21,10 +21,10 @@ from bert_parity.parity.core.arrays import Array, cast, download
 from bert_parity.parity.core.settings import Settings
 from bert_parity.parity.oracle.arithmetic import Exact
 from bert_parity.parity.replacements import oracle
-from bert_parity.parity.replacements.subject import (
+from bert_parity.parity.replacements.replacement import (
     TIMING,
     Arrays,
-    Subject,
+    Replacement,
     Trial,
     Truth,
     draw_lengths,
@@ -40,7 +40,7 @@ Step = Callable[[Any], Any]
 
 
 @dataclass(frozen=True)
-class Decoder(Subject):
+class Decoder(Replacement):
     name = "decoder"
 
     layers: int = 2

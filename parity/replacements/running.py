@@ -13,11 +13,11 @@ from bert_parity.fixtures.core.errors import InputError, first_line
 from bert_parity.parity.core.arrays import BFLOAT16
 from bert_parity.parity.core.results import ERROR, SKIPPED
 from bert_parity.parity.core.settings import Settings
-from bert_parity.parity.replacements.subject import Arrays, Subject, Trial
-from bert_parity.parity.replacements.table import SUBJECTS, TARGETS
+from bert_parity.parity.replacements.replacement import Arrays, Replacement, Trial
+from bert_parity.parity.replacements.table import REPLACEMENTS, TARGETS
 from bert_parity.parity.runners import building, worker
-from bert_parity.parity.runners.framework import imported_frameworks, side_of
-from bert_parity.parity.runners.recorder import Mishap
+from bert_parity.parity.runners.framework import framework_module, imported_frameworks
+from bert_parity.parity.runners.recorder import RunFailure
 from bert_parity.parity.runners.spec import CannotRun, Job, Target
 
 _ABOUT = "about"
@@ -62,21 +62,21 @@ def load_arrays(path: Path) -> Arrays:
         return dict(file)
 
 
-def record(target: Target, subject: Subject, settings: Settings, given: Arrays) -> Recording | Mishap:
+def record(target: Target, subject: Replacement, settings: Settings, given: Arrays) -> Recording | RunFailure:
     try:
         return _record(target, subject, settings, given)
     except CannotRun as error:
-        return Mishap(SKIPPED, str(error))
+        return RunFailure(SKIPPED, str(error))
     except InputError as error:
-        return Mishap(ERROR, str(error))
+        return RunFailure(ERROR, str(error))
     except (Exception, SystemExit) as error:
         where = "".join(traceback.format_tb(error.__traceback__)[-_FRAMES_SHOWN:])
-        return Mishap(ERROR, f"crashed: {type(error).__name__}: {first_line(error)}", where)
+        return RunFailure(ERROR, f"crashed: {type(error).__name__}: {first_line(error)}", where)
 
 
-def _record(target: Target, subject: Subject, settings: Settings, given: Arrays) -> Recording:
+def _record(target: Target, subject: Replacement, settings: Settings, given: Arrays) -> Recording:
     name, plain, stand_in = _resolve(target)
-    framework = side_of(name).Side(settings.device)
+    framework = framework_module(name).Adapter(settings.device)
     with (
         framework.prepared(settings.seed),
         building.serving(framework, not plain and stand_in is None, Job(settings, "")) as backend,
@@ -103,11 +103,11 @@ def main(descriptor: int, name: str) -> None:
     worker.serve(descriptor, name, _handle)
 
 
-def _handle(target: Target, message: dict[str, Any]) -> Mishap | None:
+def _handle(target: Target, message: dict[str, Any]) -> RunFailure | None:
     request = Request(**message["job"])
-    subject, settings = SUBJECTS[request.module](**request.options), Settings(**request.settings)
+    subject, settings = REPLACEMENTS[request.module](**request.options), Settings(**request.settings)
     outcome = record(target, subject, settings, load_arrays(Path(message["fixture"])))
-    if isinstance(outcome, Mishap):
+    if isinstance(outcome, RunFailure):
         return outcome
     outcome.save(Path(request.path))
     return None

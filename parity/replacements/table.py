@@ -3,9 +3,9 @@
 from bert_parity.parity.replacements.apex import EncdecAttention, SelfAttention
 from bert_parity.parity.replacements.ascend import NpuAttention
 from bert_parity.parity.replacements.decoder import Decoder
-from bert_parity.parity.replacements.subject import Subject
+from bert_parity.parity.replacements.replacement import Replacement
 
-SUBJECTS: dict[str, type[Subject]] = {
+REPLACEMENTS: dict[str, type[Replacement]] = {
     subject.name: subject for subject in (SelfAttention, EncdecAttention, NpuAttention, Decoder)
 }
 

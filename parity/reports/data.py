@@ -4,10 +4,10 @@ import json
 import math
 from typing import Any
 
-from bert_parity.parity.core.results import Pair, Report, Subject, TargetResult
+from bert_parity.parity.core.comparison import Comparison
+from bert_parity.parity.core.results import FixtureSummary, Pair, Report, TargetResult
 from bert_parity.parity.core.tensors import Key
 from bert_parity.parity.reports.wording import position, verdict_line
-from bert_parity.parity.verdict.comparison import Comparison
 
 SCHEMA = 1
 
@@ -66,7 +66,7 @@ def comparison_data(comparison: Comparison) -> dict[str, Any]:
     }
 
 
-def _target(result: TargetResult, subject: Subject) -> dict[str, Any]:
+def _target(result: TargetResult, subject: FixtureSummary) -> dict[str, Any]:
     header, first, seen = result.header, result.first_divergence, result.divergence
     return {
         "name": result.name,

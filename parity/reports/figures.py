@@ -10,10 +10,10 @@ from html import escape
 
 import numpy as np
 
-from bert_parity.parity.core.results import Subject, TargetResult
+from bert_parity.parity.core.comparison import Comparison
+from bert_parity.parity.core.results import FixtureSummary, TargetResult
 from bert_parity.parity.core.tensors import BACKWARD, CHAIN, FORWARD, Key
 from bert_parity.parity.reports.wording import ratio_text
-from bert_parity.parity.verdict.comparison import Comparison
 
 # Error over allowance: blues pass and reds fail, which colour-blind readers tell apart too.
 _BOUNDS = (0.5, 1, 10, 1e3)
@@ -32,7 +32,7 @@ def legend() -> str:
     return f'<p class="soft legend">Error over allowance:{entries}. Outlined: the first.</p>'
 
 
-def heat_map(result: TargetResult, subject: Subject) -> str:
+def heat_map(result: TargetResult, subject: FixtureSummary) -> str:
     """Layers by tensors, each with its worst run."""
     worst: dict[Key, Comparison] = {}
     for item in sorted(result.comparisons, key=lambda item: item.ratio):
@@ -50,7 +50,7 @@ def heat_map(result: TargetResult, subject: Subject) -> str:
     return f'<div class="scroll"><table class="heat">{head}{"".join(rows)}</table></div>'
 
 
-def depth_chart(result: TargetResult, subject: Subject) -> str:
+def depth_chart(result: TargetResult, subject: FixtureSummary) -> str:
     """Each layer's output and input gradient in the whole stack, beside their allowances."""
     lines: list[tuple[str, bool, dict[int, float]]] = []
     for way, (name, colour) in _SERIES.items():
@@ -109,7 +109,7 @@ def depth_chart(result: TargetResult, subject: Subject) -> str:
     )
 
 
-def token_map(result: TargetResult, subject: Subject) -> str:
+def token_map(result: TargetResult, subject: FixtureSummary) -> str:
     """Where in the first bad tensor the error lies."""
     if result.picture is None or result.divergence is None:
         return ""

@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from bert_parity.parity.core.results import FAILED, Report, Subject, TargetResult
+from bert_parity.parity.core.comparison import Comparison
+from bert_parity.parity.core.results import FAILED, FixtureSummary, Report, TargetResult
 from bert_parity.parity.core.tensors import BACKWARD, FORWARD
 from bert_parity.parity.reports import wording
-from bert_parity.parity.verdict.comparison import Comparison
 
 _WIDTH = 100
 _MOST_ROWS = 12  # Deeper stacks share rows, so that the table fits one screen.
@@ -29,7 +29,7 @@ def describe(report: Report) -> str:
     return "\n\n".join("\n".join(block) for block in blocks if block)
 
 
-def diagnosis_lines(result: TargetResult, subject: Subject) -> Iterator[str]:
+def diagnosis_lines(result: TargetResult, subject: FixtureSummary) -> Iterator[str]:
     yield f"  First divergence: {result.first_divergence}"
     if result.divergence:
         if result.divergence.key != result.first_divergence:

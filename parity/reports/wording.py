@@ -5,9 +5,18 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from bert_parity.parity.core.results import ERROR, FAILED, PASSED, SKIPPED, Finding, Pair, Report, Subject
+from bert_parity.parity.core.comparison import Comparison
+from bert_parity.parity.core.results import (
+    ERROR,
+    FAILED,
+    PASSED,
+    SKIPPED,
+    Finding,
+    FixtureSummary,
+    Pair,
+    Report,
+)
 from bert_parity.parity.core.tensors import CHAIN, ISOLATED, PROBE, QKV, SEGMENTED, UNTYPED, WEIGHTS
-from bert_parity.parity.verdict.comparison import Comparison
 
 _RUNS = {
     CHAIN: "in the whole stack",
@@ -45,7 +54,7 @@ def verdict_line(report: Report) -> str:
     return f"{('PASS', 'FAIL', 'ERROR')[report.exit_status]}: {'; '.join(parts)}"
 
 
-def position(comparison: Comparison, subject: Subject) -> dict[str, int]:
+def position(comparison: Comparison, subject: FixtureSummary) -> dict[str, int]:
     """Where the deciding element is: by sequence, token and head, or by a parameter's row and column."""
     if comparison.difference is None:
         return {}
@@ -60,7 +69,7 @@ def position(comparison: Comparison, subject: Subject) -> dict[str, int]:
     return where
 
 
-def mismatch_lines(comparison: Comparison, subject: Subject) -> list[str]:
+def mismatch_lines(comparison: Comparison, subject: FixtureSummary) -> list[str]:
     difference, allowance = comparison.difference, comparison.allowance
     if difference is None:
         return [f"It is empty, or its shape is not {list(comparison.shape)}."]

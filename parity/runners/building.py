@@ -18,8 +18,8 @@ from bert_parity.parity.runners.framework import (
     Framework,
     Module,
     forward_owner,
+    framework_module,
     imported_frameworks,
-    side_of,
 )
 from bert_parity.parity.runners.models import DynamicModel, Model, StaticModel
 from bert_parity.parity.runners.spec import BUILT_IN, CannotRun, Job, Target, names_file
@@ -30,7 +30,7 @@ _NO_MASKS = "it cannot take our dropout masks"
 def preload(target: Target) -> None:
     """The slow imports, which can be done while the fixture is being made."""
     if target.framework:
-        side_of(target.framework)
+        framework_module(target.framework)
     else:
         user_function(target)
 
@@ -42,7 +42,7 @@ def built(target: Target, config: BertConfig, job: Job) -> Iterator[tuple[Model,
 
         @cache
         def prepared(name: str) -> Framework:
-            framework = side_of(name).Side(job.settings.device)
+            framework = framework_module(name).Adapter(job.settings.device)
             stack.enter_context(framework.prepared(job.settings.seed))
             return framework
 
@@ -62,7 +62,7 @@ def built(target: Target, config: BertConfig, job: Job) -> Iterator[tuple[Model,
 
 
 def _built_in(target: Target, framework: Framework, config: BertConfig, job: Job) -> Model:
-    settings, build = job.settings, getattr(side_of(framework.name), BUILT_IN[target.name][2])
+    settings, build = job.settings, getattr(framework_module(framework.name), BUILT_IN[target.name][2])
     if settings.dropout and not target.fused:
         raise CannotRun(_NO_MASKS)
     if target.name == "paddle-static":

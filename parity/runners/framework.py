@@ -1,4 +1,4 @@
-"""What the harness needs of a framework. To add one, implement this and add a row to `_SIDES`."""
+"""What the harness needs of a framework. To add one, implement this and add a row to `_FRAMEWORKS`."""
 
 import importlib
 import sys
@@ -13,8 +13,8 @@ import numpy as np
 from bert_parity.fixtures.core.errors import first_line
 from bert_parity.parity.runners.spec import CannotRun
 
-_SIDES = {"torch": ("PyTorch", "torch_side"), "paddle": ("Paddle", "paddle_side")}
-FRAMEWORKS = tuple(_SIDES)
+_FRAMEWORKS = {"torch": ("PyTorch", "pytorch"), "paddle": ("Paddle", "paddlepaddle")}
+FRAMEWORKS = tuple(_FRAMEWORKS)
 
 Module = Any
 Tensor = Any
@@ -143,9 +143,9 @@ def forward_owner(module: Module) -> type:
     return next((cls for cls in type(module).__mro__ if "forward" in vars(cls)), object)
 
 
-def side_of(name: str) -> ModuleType:
+def framework_module(name: str) -> ModuleType:
     """Our module for a framework, which imports the framework."""
-    title, side = _SIDES[name]
+    title, side = _FRAMEWORKS[name]
     try:
         importlib.import_module(name)
     except (ImportError, OSError) as error:
@@ -156,4 +156,4 @@ def side_of(name: str) -> ModuleType:
 
 
 def imported_frameworks() -> list[str]:
-    return [name for name in _SIDES if sys.modules.get(name)]
+    return [name for name in _FRAMEWORKS if sys.modules.get(name)]

@@ -10,8 +10,8 @@ from bert_parity.parity.core.tensors import BACKWARD, CHAIN, FORWARD, Key
 from bert_parity.parity.runners import calling
 from bert_parity.parity.runners.framework import Framework, Module, Tensor
 from bert_parity.parity.runners.observer import Observer
-from bert_parity.parity.runners.recording import Run
 from bert_parity.parity.runners.rows import Arrangements
+from bert_parity.parity.runners.run import Run
 from bert_parity.parity.runners.whole import WholeModel
 
 _OUR_ENCODERS = "bert_parity.encoders."

@@ -15,8 +15,8 @@ from bert_parity.parity.core.tensors import BACKWARD, CHAIN, FORWARD, Key
 from bert_parity.parity.core.trace import PADDING
 from bert_parity.parity.runners.framework import Framework, Module, Tensor
 from bert_parity.parity.runners.interception import Around, intercepted
-from bert_parity.parity.runners.recording import Run
 from bert_parity.parity.runners.rows import Arrangement, Arrangements
+from bert_parity.parity.runners.run import Run
 
 # The tensors that enter and leave each canonical module.
 _INNER = {

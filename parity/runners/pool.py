@@ -17,15 +17,15 @@ from bert_parity.fixtures.io.fixture_file import save_fixture
 from bert_parity.fixtures.scenarios.fixture import Fixture
 from bert_parity.parity.core.results import ERROR
 from bert_parity.parity.core.settings import Settings
+from bert_parity.parity.core.sizes import default_timeout
 from bert_parity.parity.core.tensors import CHAIN, Key
 from bert_parity.parity.core.trace import Header, Trace, writing
 from bert_parity.parity.runners.framework import FRAMEWORKS
 from bert_parity.parity.runners.process import Worker, usable_cores
-from bert_parity.parity.runners.recorder import Mishap, try_to_record
+from bert_parity.parity.runners.recorder import RunFailure, try_to_record
 from bert_parity.parity.runners.spec import Job, Target
-from bert_parity.parity.sizes import default_timeout
 
-Outcome = Trace | Mishap
+Outcome = Trace | RunFailure
 Progress = Callable[[str], None]
 
 
@@ -90,11 +90,11 @@ class Pool:
             self._timeout or default_timeout(fixture),
         )
 
-        def run() -> Mishap | None:
-            mishap = worker.run(saved, job, timeout)
+        def run() -> RunFailure | None:
+            failure = worker.run(saved, job, timeout)
             if not (self._reuse or job.float64):  # A reference runs again, in the tested dtype.
                 worker.stop()
-            return mishap
+            return failure
 
         return self._executor.submit(self._outcome, target, job, run)
 
@@ -106,15 +106,15 @@ class Pool:
             writer.finish(Header("feeds", "", settings.dtype))
             return str(path) if writer.written else None
 
-    def _outcome(self, target: Target, job: Job, run: Callable[[], Mishap | None]) -> Outcome:
+    def _outcome(self, target: Target, job: Job, run: Callable[[], RunFailure | None]) -> Outcome:
         start = time.monotonic()
-        if mishap := run():
+        if failure := run():
             self.progress(f"{target.name} did not run")
-            return mishap
+            return failure
         try:
             trace = self._files.enter_context(contextlib.closing(Trace(job.trace)))
         except InputError as error:
-            return Mishap(ERROR, f"left no whole trace: {first_line(error)}")
+            return RunFailure(ERROR, f"left no whole trace: {first_line(error)}")
         self.progress(f"{target.name} ran on {trace.header.backend} ({time.monotonic() - start:.1f} s)")
         return trace
 

@@ -14,7 +14,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 from bert_parity.parity.core.results import ERROR
-from bert_parity.parity.runners.recorder import Mishap
+from bert_parity.parity.runners.recorder import RunFailure
 from bert_parity.parity.runners.spec import Job
 
 _OUTPUT_LINES, _OUTPUT_BYTES = 20, 8000
@@ -55,9 +55,9 @@ class Worker:
         self._running: tuple[subprocess.Popen[bytes], Connection] | None = None
         self._ensure_running()
 
-    def run(self, fixture: Path, job: Job, timeout: float) -> Mishap | None:
+    def run(self, fixture: Path, job: Job, timeout: float) -> RunFailure | None:
         if (running := self._ensure_running()) is None:
-            return Mishap(ERROR, "interrupted")
+            return RunFailure(ERROR, "interrupted")
         process, connection = running
         deadline = time.monotonic() + timeout
         with contextlib.suppress(EOFError, OSError):
@@ -68,7 +68,7 @@ class Worker:
                     return self._hung(process, timeout)
             if connection.poll():
                 reply = json.loads(connection.recv_bytes())
-                return reply and self._with_output(Mishap(**reply))
+                return reply and self._with_output(RunFailure(**reply))
         return self._died(process)
 
     def stop(self) -> None:
@@ -110,13 +110,15 @@ class Worker:
         environment.pop("TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", None)  # NVIDIA's containers set it.
         return environment
 
-    def _hung(self, process: "subprocess.Popen[bytes]", timeout: float) -> Mishap:
+    def _hung(self, process: "subprocess.Popen[bytes]", timeout: float) -> RunFailure:
         process.send_signal(signal.SIGUSR1)
         time.sleep(0.3)
         self.stop()
-        return Mishap(ERROR, f"hung: timed out after {timeout:g} s; --timeout allows longer", self._output())
+        return RunFailure(
+            ERROR, f"hung: timed out after {timeout:g} s; --timeout allows longer", self._output()
+        )
 
-    def _died(self, process: "subprocess.Popen[bytes]") -> Mishap:
+    def _died(self, process: "subprocess.Popen[bytes]") -> RunFailure:
         with contextlib.suppress(subprocess.TimeoutExpired):
             process.wait(5)
         self.stop()
@@ -127,13 +129,13 @@ class Worker:
             reason = f"crashed: {signal.strsignal(-status)} (signal {-status})"
         else:
             reason = f"crashed: its process ended with exit status {status}"
-        return Mishap(ERROR, reason, self._output())
+        return RunFailure(ERROR, reason, self._output())
 
-    def _with_output(self, mishap: Mishap) -> Mishap:
-        if not mishap.output:
-            return mishap
+    def _with_output(self, failure: RunFailure) -> RunFailure:
+        if not failure.output:
+            return failure
         self.stop()  # A crash may have left the process, or its GPU context, unusable.
-        return Mishap(mishap.status, mishap.reason, f"{self._output()}\n{mishap.output}".strip("\n"))
+        return RunFailure(failure.status, failure.reason, f"{self._output()}\n{failure.output}".strip("\n"))
 
     def _output(self) -> str:
         with self._log.open("rb") as log:

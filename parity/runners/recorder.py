@@ -15,13 +15,13 @@ import numpy as np
 from bert_parity.fixtures.core.errors import InputError, first_line, some_of
 from bert_parity.fixtures.model.config import BertConfig
 from bert_parity.fixtures.scenarios.fixture import Fixture
+from bert_parity.parity.core.probes import probe_fixture, staged_fixture
 from bert_parity.parity.core.results import ERROR, SKIPPED
 from bert_parity.parity.core.tensors import CHAIN, FORWARD, ISOLATED, PROBE, Key
 from bert_parity.parity.core.trace import STAGE, STILL, Header, Trace, TraceWriter, writing
-from bert_parity.parity.probes import probe_fixture, staged_fixture
 from bert_parity.parity.runners.building import built
 from bert_parity.parity.runners.models import Model
-from bert_parity.parity.runners.recording import Run
+from bert_parity.parity.runners.run import Run
 from bert_parity.parity.runners.spec import CannotRun, Job, Target
 from bert_parity.parity.runners.weights import Parameters
 
@@ -30,7 +30,7 @@ _MOST_STAGED = 2**25  # Parameters.
 
 
 @dataclass(frozen=True)
-class Mishap:
+class RunFailure:
     """Why there is no trace. `status` is ERROR, or SKIPPED for a target that cannot run here."""
 
     status: str
@@ -38,17 +38,17 @@ class Mishap:
     output: str = ""
 
 
-def try_to_record(target: Target, fixture: Fixture, job: Job) -> Mishap | None:
+def try_to_record(target: Target, fixture: Fixture, job: Job) -> RunFailure | None:
     try:
         record(target, fixture, job)
     except CannotRun as error:
-        return Mishap(SKIPPED, str(error))
+        return RunFailure(SKIPPED, str(error))
     except InputError as error:
-        return Mishap(ERROR, str(error))
+        return RunFailure(ERROR, str(error))
     except (Exception, SystemExit) as error:
         exhausted = isinstance(error, MemoryError) or "out of memory" in str(error).lower()
         what = "ran out of memory" if exhausted else "crashed"
-        return Mishap(ERROR, f"{what}: {type(error).__name__}: {first_line(error)}", _where(error))
+        return RunFailure(ERROR, f"{what}: {type(error).__name__}: {first_line(error)}", _where(error))
     return None
 
 

@@ -14,11 +14,11 @@ from bert_parity.fixtures.naming.recognition import Recogniser, is_outer
 from bert_parity.fixtures.scenarios import draws
 from bert_parity.fixtures.scenarios.fixture import Fixture
 from bert_parity.parity.core.arrays import cast
+from bert_parity.parity.core.probes import with_embeddings
 from bert_parity.parity.core.tensors import BACKWARD, FORWARD, INITIAL, WEIGHTS, Key
 from bert_parity.parity.core.trace import TraceWriter
-from bert_parity.parity.probes import with_embeddings
 from bert_parity.parity.runners.models import Model
-from bert_parity.parity.runners.recording import Run
+from bert_parity.parity.runners.run import Run
 from bert_parity.parity.runners.spec import Job
 
 # Up to this many, all initial values go into the trace; beyond it, only those that look unused.

@@ -11,14 +11,14 @@ import numpy as np
 from bert_parity.fixtures.core.errors import InputError, first_line
 from bert_parity.fixtures.io.checkpoint import ROBERTA_TYPES
 from bert_parity.fixtures.naming.parameter_map import ParameterMap
+from bert_parity.parity.core.outer_inputs import TOKEN_TYPES, embedding_upstream, pooler_upstream, token_types
+from bert_parity.parity.core.probes import with_embeddings
 from bert_parity.parity.core.tensors import BACKWARD, CHAIN, EMBEDDINGS, FORWARD, SEGMENTED, UNTYPED, Key
-from bert_parity.parity.ends import TOKEN_TYPES, embedding_upstream, pooler_upstream, token_types
-from bert_parity.parity.probes import with_embeddings
 from bert_parity.parity.runners import calling
 from bert_parity.parity.runners.framework import Framework, Module, Tensor
 from bert_parity.parity.runners.interception import intercepted
-from bert_parity.parity.runners.recording import Run
 from bert_parity.parity.runners.rows import Arrangements
+from bert_parity.parity.runners.run import Run
 
 _EMBEDDED = Key(EMBEDDINGS, FORWARD, "embeddings.output")
 _ROBERTAS = "|".join(name.replace("-", "") for name in ROBERTA_TYPES)  # As in the names of their classes.

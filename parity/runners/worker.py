@@ -17,19 +17,19 @@ from typing import Any
 from bert_parity.fixtures.io.fixture_file import load_fixture
 from bert_parity.parity.core.settings import Settings
 from bert_parity.parity.runners.building import preload
-from bert_parity.parity.runners.recorder import Mishap, try_to_record
+from bert_parity.parity.runners.recorder import RunFailure, try_to_record
 from bert_parity.parity.runners.spec import Job, Target
 
 
 def main(descriptor: int, name: str) -> None:
-    def handle(target: Target, request: dict[str, Any]) -> Mishap | None:
+    def handle(target: Target, request: dict[str, Any]) -> RunFailure | None:
         job = Job(**request["job"] | {"settings": Settings(**request["job"]["settings"])})
         return try_to_record(target, load_fixture(request["fixture"]), job)
 
     serve(descriptor, name, handle)
 
 
-def serve(descriptor: int, name: str, handle: Callable[[Target, dict[str, Any]], Mishap | None]) -> None:
+def serve(descriptor: int, name: str, handle: Callable[[Target, dict[str, Any]], RunFailure | None]) -> None:
     connection, target = Connection(descriptor), Target(name)
     os.set_inheritable(descriptor, False)
     sys.argv = [name.rpartition(":")[0]]  # The user's file may parse them.
@@ -40,8 +40,8 @@ def serve(descriptor: int, name: str, handle: Callable[[Target, dict[str, Any]],
     with contextlib.suppress(Exception, SystemExit):  # The job meets the same error, and reports it.
         preload(target)
     while True:
-        mishap = handle(target, requests.get())
-        connection.send_bytes(json.dumps(mishap and asdict(mishap)).encode())
+        failure = handle(target, requests.get())
+        connection.send_bytes(json.dumps(failure and asdict(failure)).encode())
 
 
 def _listen(connection: Connection, requests: queue.SimpleQueue[dict[str, Any]]) -> None:

@@ -15,7 +15,7 @@ from bert_parity.parity.runners.building import built
 from bert_parity.parity.runners.framework import Tensor
 from bert_parity.parity.runners.models import DynamicModel, Model
 from bert_parity.parity.runners.recorder import describe, with_dropout
-from bert_parity.parity.runners.recording import Run
+from bert_parity.parity.runners.run import Run
 from bert_parity.parity.runners.spec import Job, Target
 from bert_parity.parity.runners.weights import Parameters
 from bert_parity.parity.training.task import Diary, History, Recipe, Task, squared_error

@@ -7,11 +7,11 @@ from dataclasses import replace
 import ml_dtypes
 
 from bert_parity.parity.core.arrays import Array, numpy_dtype, unit_roundoff
+from bert_parity.parity.core.comparison import Allowance, Expected, differ, root_mean_square
 from bert_parity.parity.core.tensors import BACKWARD, FORWARD, Key
 from bert_parity.parity.core.trace import Header
 from bert_parity.parity.oracle.arithmetic import SEQUENTIAL_SUM
 from bert_parity.parity.oracle.layer import standardise
-from bert_parity.parity.verdict.comparison import Allowance, Expected, differ, root_mean_square
 
 OVERALL_FACTOR = 3.0
 WORST_FACTOR = 5.0  # The largest of many errors varies more from run to run than their mean does.

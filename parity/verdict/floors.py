@@ -13,21 +13,21 @@ from dataclasses import replace
 import numpy as np
 
 from bert_parity.fixtures.core.errors import InputError
+from bert_parity.parity.core.comparison import Allowance
 from bert_parity.parity.core.tensors import CHAIN, Key
 from bert_parity.parity.core.trace import Tensors
-from bert_parity.parity.verdict.comparison import Allowance
-from bert_parity.parity.verdict.yardsticks import Expectations, Yardstick
+from bert_parity.parity.verdict.references import Expectations, Reference
 
 _Floors = dict[Key, tuple[Allowance, float]]  # With the size of the tensor that each was measured on.
 
 
-class FlooredYardstick:
+class FlooredReference:
     """The values of `model`, each allowed at least what `oracle` allows the same tensor of BERT.
 
     Where the model's tensor is smaller than BERT's, so is the floor. `trace` is the model's own.
     """
 
-    def __init__(self, model: Yardstick, oracle: Yardstick, trace: Tensors) -> None:
+    def __init__(self, model: Reference, oracle: Reference, trace: Tensors) -> None:
         self._model, self._oracle, self._trace = model, oracle, trace
         self._in_layers = trace.header.dtype == "float32"
 
@@ -44,14 +44,14 @@ class FlooredYardstick:
         for expectations, names in self._model.isolated(layer, traces):
             yield _raised(expectations, floors), names
 
-    def ends(self, trace: Tensors, case: str) -> Expectations:
-        return self._model.ends(trace, case)
+    def outer(self, trace: Tensors, case: str) -> Expectations:
+        return self._model.outer(trace, case)
 
     def _of_bert(self, case: str) -> Iterator[Expectations]:
         if self._in_layers:
             yield from self._oracle.stack(case)
         if case == CHAIN and self._trace.header.embedded:
-            yield self._oracle.ends(self._trace, case)
+            yield self._oracle.outer(self._trace, case)
 
 
 def _floors(layers: Iterable[Expectations]) -> _Floors:

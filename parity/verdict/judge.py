@@ -1,4 +1,4 @@
-"""Comparing traces with a yardstick, and with each other."""
+"""Comparing traces with a reference, and with each other."""
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
@@ -7,6 +7,8 @@ import numpy as np
 
 from bert_parity.fixtures.scenarios.fixture import Fixture
 from bert_parity.parity.core.arrays import Array, module_of, round_to, upload
+from bert_parity.parity.core.comparison import Comparison, Expected, error_map
+from bert_parity.parity.core.probes import with_embeddings
 from bert_parity.parity.core.settings import Settings
 from bert_parity.parity.core.tensors import (
     BACKWARD,
@@ -20,10 +22,8 @@ from bert_parity.parity.core.tensors import (
     Key,
 )
 from bert_parity.parity.core.trace import Tensors
-from bert_parity.parity.probes import with_embeddings
 from bert_parity.parity.verdict.allowance import BETWEEN_TARGETS, expect_weight, for_target
-from bert_parity.parity.verdict.comparison import Comparison, Expected, error_map
-from bert_parity.parity.verdict.yardsticks import Expectations, Yardstick, isolated_case
+from bert_parity.parity.verdict.references import Expectations, Reference, isolated_case
 
 # An inner tensor this far off, in a layer whose results are right, is some other quantity.
 _UNRELATED = 0.05
@@ -59,8 +59,8 @@ class Judgement:
 
 
 class Judge:
-    def __init__(self, fixture: Fixture, settings: Settings, yardstick: Yardstick) -> None:
-        self._fixture, self._settings, self._yardstick = fixture, settings, yardstick
+    def __init__(self, fixture: Fixture, settings: Settings, reference: Reference) -> None:
+        self._fixture, self._settings, self._reference = fixture, settings, reference
         self._depth = fixture.config.num_hidden_layers
         self._judgements: dict[str, Judgement] = {}
 
@@ -69,21 +69,21 @@ class Judge:
     ) -> dict[str, Judgement]:
         """`wait` gives the traces. It is first called once there is something to compare them with."""
         traces: Mapping[str, Tensors] = {}
-        for done, expectations in enumerate(self._yardstick.stack(CHAIN), start=1):
+        for done, expectations in enumerate(self._reference.stack(CHAIN), start=1):
             if not (traces := wait()):
                 return {}
             self._compare(expectations, traces, CHAIN)
             progress(f"compared the whole stack, {min(done, self._depth)} of {self._depth} layers")
         for layer in range(self._depth if self._depth > 1 else 0):
-            for expectations, names in self._yardstick.isolated(layer, traces):
+            for expectations, names in self._reference.isolated(layer, traces):
                 self._compare(expectations, {name: traces[name] for name in names}, ISOLATED)
             progress(f"compared each layer alone, {layer + 1} of {self._depth} layers")
-        for expectations in self._yardstick.stack(PROBE):
+        for expectations in self._reference.stack(PROBE):
             self._compare(expectations, traces, PROBE)
         for name, trace in traces.items():
             for case in (CHAIN, UNTYPED, SEGMENTED):
                 if trace.header.embedded and trace.keys(case):
-                    self._compare(self._yardstick.ends(trace, case), {name: trace}, case)
+                    self._compare(self._reference.outer(trace, case), {name: trace}, case)
             for key in trace.keys(WEIGHTS):
                 self._compare({key: self._expected_weight(key)}, {name: trace}, WEIGHTS)
             _drop_foreign(self._judgements.setdefault(name, Judgement()), trace.header.uncertain)

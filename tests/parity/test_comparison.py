@@ -1,15 +1,15 @@
 import numpy as np
 import pytest
 
-from bert_parity.parity.checking import assess
 from bert_parity.parity.core.arrays import round_to, unit_roundoff
+from bert_parity.parity.core.comparison import Allowance, Expected, root_mean_square
 from bert_parity.parity.core.settings import Settings
 from bert_parity.parity.core.tensors import BACKWARD, CHAIN, FORWARD, Key
 from bert_parity.parity.core.trace import Header, MemoryTrace
 from bert_parity.parity.oracle.model import Oracle
+from bert_parity.parity.pipeline.encoder import assess
 from bert_parity.parity.verdict.allowance import expect, expect_in_layer, for_target
-from bert_parity.parity.verdict.comparison import Allowance, Expected, root_mean_square
-from bert_parity.parity.verdict.yardsticks import OracleYardstick
+from bert_parity.parity.verdict.references import OracleReference
 
 KEY = Key(0, FORWARD, "output")
 VALUES = np.random.default_rng(0).normal(size=(300, 500))  # More than one chunk.
@@ -105,6 +105,6 @@ def test_a_trace_without_the_output_or_its_gradient_is_an_error(small, with_outp
     oracle = Oracle(small)
     tensors = {Key(2, FORWARD, "encoder.output"): oracle.output()} if with_output else {}
     trace = MemoryTrace(Header("hollow", small.content_hash, "float32"), {CHAIN: tensors})
-    report = assess(oracle, Settings(), OracleYardstick(oracle), lambda: {"hollow": trace})
+    report = assess(oracle, Settings(), OracleReference(oracle), lambda: {"hollow": trace})
     assert (report.exit_status, report.targets[0].status) == (2, "error")
     assert "compared nothing" in str(report)

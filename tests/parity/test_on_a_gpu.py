@@ -4,7 +4,8 @@ import pytest
 from ports import LISTED, found, port, torch_encoder
 from whole_ports import whole_port
 
-from bert_parity.parity import check, sizes
+from bert_parity.parity import check
+from bert_parity.parity.core import sizes
 from bert_parity.parity.core.arrays import DTYPES
 
 pytestmark = pytest.mark.gpu

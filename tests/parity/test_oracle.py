@@ -9,11 +9,11 @@ import pytest
 from bert_parity.fixtures import BertConfig, generate_fixture
 from bert_parity.kernels.core import dropout
 from bert_parity.parity.core.arrays import BFLOAT16, cast, keep_mantissa, round_to, upload
+from bert_parity.parity.core.probes import probe_fixture
 from bert_parity.parity.core.tensors import BACKWARD, FORWARD, UNSEEN
 from bert_parity.parity.oracle.arithmetic import Exact
 from bert_parity.parity.oracle.ends import pool
 from bert_parity.parity.oracle.model import Oracle
-from bert_parity.parity.probes import probe_fixture
 
 KEY = 2**62 + 12345
 

@@ -166,7 +166,7 @@ def test_doctor_lists_what_works_and_how_to_mend_the_rest(cli, without_framework
 
 def test_doctor_finds_kernels_that_give_a_wrong_sum(monkeypatch):
     from bert_parity.kernels.cpu import linear
-    from bert_parity.parity import health
+    from bert_parity.parity.runners import health
 
     monkeypatch.setattr(linear, "_finish", lambda values, epilogue: values * 0)
     result = next(health._kernels())

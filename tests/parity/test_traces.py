@@ -9,8 +9,8 @@ import h5py
 import numpy as np
 import pytest
 
-from bert_parity.parity import portable
 from bert_parity.parity.core.tensors import END_GRADIENTS
+from bert_parity.parity.pipeline import portable
 
 PORTS = Path(__file__).with_name("ports.py")
 # Recorded by the first release from ports.py:correct. Never make it again: it must open for ever.

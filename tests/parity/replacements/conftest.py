@@ -1,8 +1,8 @@
 import pytest
 
 from bert_parity.parity.core.settings import Settings
-from bert_parity.parity.replacements import report
-from bert_parity.parity.replacements.checking import check_module, in_this_process
+from bert_parity.parity.replacements.workload import check_module, in_this_process
+from bert_parity.parity.reports import modules as report
 from bert_parity.parity.runners.spec import Target
 
 

@@ -8,8 +8,8 @@ from bert_parity.parity.oracle.arithmetic import Exact
 from bert_parity.parity.replacements.apex import EncdecAttention, SelfAttention
 from bert_parity.parity.replacements.ascend import NpuAttention
 from bert_parity.parity.replacements.decoder import Decoder
-from bert_parity.parity.replacements.subject import Trial, for_oracle
-from bert_parity.parity.runners.framework import side_of
+from bert_parity.parity.replacements.replacement import Trial, for_oracle
+from bert_parity.parity.runners.framework import framework_module
 
 pytest.importorskip("torch")
 
@@ -30,7 +30,7 @@ def test_exact_to_twelve_digits(subject, dropout):
     given = for_oracle(subject.inputs(settings, np), Exact(), "float32", np)
     truth = subject.truth(given, Exact(), settings).values
     object.__setattr__(settings, "dtype", "float64")  # which no check offers
-    found = subject.run(Trial(side_of("torch").Side("cpu"), settings, given, plain=True))
+    found = subject.run(Trial(framework_module("torch").Adapter("cpu"), settings, given, plain=True))
     assert len(truth) >= 7
     for name, value in truth.items():
         assert found[name].dtype == value.dtype

@@ -5,13 +5,13 @@ from concurrent.futures import Future
 import pytest
 
 from bert_parity.fixtures import BertConfig, generate_fixture
-from bert_parity.parity.checking import Plan
 from bert_parity.parity.core.settings import Settings
 from bert_parity.parity.core.trace import Trace
+from bert_parity.parity.pipeline.encoder import Lineup
 from bert_parity.parity.runners.recorder import try_to_record
 from bert_parity.parity.runners.spec import Job, Target
-from bert_parity.parity.training.running import run_training
 from bert_parity.parity.training.task import LEARNING_RATES, Recipe
+from bert_parity.parity.training.workload import run_training
 
 
 class InProcess:
@@ -24,8 +24,8 @@ class InProcess:
 
     def submit(self, target, fixture, settings, training):
         job, done = Job(settings, next(self._paths), training=training), Future()
-        mishap = try_to_record(target, fixture, job)
-        done.set_result(mishap or self._traces.enter_context(contextlib.closing(Trace(job.trace))))
+        failure = try_to_record(target, fixture, job)
+        done.set_result(failure or self._traces.enter_context(contextlib.closing(Trace(job.trace))))
         return done
 
 
@@ -37,11 +37,11 @@ def small():
 @pytest.fixture
 def train(tmp_path, small):
     def run(*targets, steps=6, optimizer="adamw", rate=None, fixture=small, by_name=True, **settings):
-        plan = Plan([Target.of(target) for target in targets], None)
-        plan.by_name = by_name
+        lineup = Lineup([Target.of(target) for target in targets], None)
+        lineup.by_name = by_name
         recipe = Recipe(steps, optimizer, rate or LEARNING_RATES[optimizer])
         return run_training(
-            InProcess(tmp_path), plan, fixture, Settings(**{"device": "cpu"} | settings), recipe
+            InProcess(tmp_path), lineup, fixture, Settings(**{"device": "cpu"} | settings), recipe
         )
 
     return run

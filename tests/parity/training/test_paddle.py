@@ -2,12 +2,12 @@ import zlib  # noqa: F401  (before Paddle 2.6.2, which would corrupt it)
 
 import pytest
 
-from bert_parity.parity.training import reports
+from bert_parity.parity.reports import training as reports
 
 pytestmark = pytest.mark.paddle
 pytest.importorskip("paddle")
 
-from bert_parity.parity.runners import paddle_side  # noqa: E402
+from bert_parity.parity.runners import paddlepaddle  # noqa: E402
 
 TARGETS = "paddle-fused", "paddle-static", "paddle-stock"
 
@@ -26,15 +26,15 @@ def test_half_precision_with_dropout(train):
 
 @pytest.mark.parametrize(("by_name", "status"), [(True, "error"), (False, "skipped")])
 def test_training_is_refused_where_paddle_fails_the_known_sum(train, monkeypatch, by_name, status):
-    check = paddle_side.Side.require_own_kernels
+    check = paddlepaddle.Adapter.require_own_kernels
 
     def on_a_dead_card(side, dtype):
         with monkeypatch.context() as patch:
             patch.setattr(side, "on_gpu", True)
             check(side, dtype)
 
-    monkeypatch.setattr(paddle_side, "kernel_problem", lambda: "a known sum gives a wrong result")
-    monkeypatch.setattr(paddle_side.Side, "require_own_kernels", on_a_dead_card)
+    monkeypatch.setattr(paddlepaddle, "kernel_problem", lambda: "a known sum gives a wrong result")
+    monkeypatch.setattr(paddlepaddle.Adapter, "require_own_kernels", on_a_dead_card)
     report = train(*TARGETS, steps=1, by_name=by_name)
     assert {(item.status, item.reason) for item in report.results} == {
         (status, "a known sum gives a wrong result")

@@ -3,7 +3,7 @@ import pytest
 
 from bert_parity.fixtures import InputError, preset_fixture
 from bert_parity.kernels import ops
-from bert_parity.parity.training import reports
+from bert_parity.parity.reports import training as reports
 from bert_parity.parity.training.task import watched_elements
 
 torch = pytest.importorskip("torch")

@@ -14,7 +14,7 @@ from bert_parity.kernels.context import Context
 from bert_parity.kernels.core.buffer import Buffer
 from bert_parity.kernels.ops.linear import linear
 from bert_parity.parity.core.arrays import DTYPES, cast
-from bert_parity.parity.runners.framework import Framework, side_of
+from bert_parity.parity.runners.framework import Framework, framework_module
 from bert_parity.parity.runners.spec import CannotRun
 
 OK, ABSENT, BROKEN = "ok", "absent", "BROKEN"
@@ -41,13 +41,13 @@ def main(part: str) -> None:
 
 def _framework(name: str) -> Iterator[Result]:
     try:
-        side = side_of(name)
+        side = framework_module(name)
     except CannotRun as error:
         missing = isinstance(error.__cause__, ModuleNotFoundError) and error.__cause__.name == name
         yield Result(name, ABSENT if missing else BROKEN, str(error), f"pip install 'bert-parity[{name}]'")
         return
-    yield _own_kernels(side.Side("cpu"), f"reinstall {name}")
-    if (on_gpu := side.Side("auto")).on_gpu:
+    yield _own_kernels(side.Adapter("cpu"), f"reinstall {name}")
+    if (on_gpu := side.Adapter("auto")).on_gpu:
         yield _own_kernels(
             on_gpu, f"{_FITTING_BUILD.format(name)}; until then only the fused targets can use it"
         )

@@ -4,13 +4,13 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from bert_parity.parity.core.comparison import Expected
+from bert_parity.parity.core.outer_inputs import embedding_upstream, looked_up, pooler_upstream
 from bert_parity.parity.core.tensors import EMBEDDINGS, END_GRADIENTS, FORWARD, Key
-from bert_parity.parity.ends import embedding_upstream, looked_up, pooler_upstream
 from bert_parity.parity.oracle.arithmetic import Exact, Honest
 from bert_parity.parity.oracle.ends import embed, embedding_gradients, pool, pooler_gradients
 from bert_parity.parity.oracle.model import Oracle
 from bert_parity.parity.verdict.allowance import expect, expect_in_layer
-from bert_parity.parity.verdict.comparison import Expected
 
 
 def of_embeddings(

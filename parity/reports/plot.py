@@ -7,8 +7,8 @@ from matplotlib.figure import Figure
 
 from bert_parity.fixtures.core.atomic import atomic_path
 from bert_parity.fixtures.core.errors import InputError
-from bert_parity.parity.training.reports import title
-from bert_parity.parity.training.running import TrainingReport
+from bert_parity.parity.reports.training import title
+from bert_parity.parity.training.workload import TrainingReport
 
 _FORMATS = ("png", "svg", "pdf")
 _LIMIT = {"color": "black", "linestyle": "--", "linewidth": 1}

@@ -13,11 +13,11 @@ from bert_parity.fixtures.core.errors import InputError
 from bert_parity.fixtures.formats.safe_hdf5 import create_hdf5, open_hdf5, text_attribute
 from bert_parity.fixtures.io.fixture_file import load_fixture, save_fixture
 from bert_parity.fixtures.scenarios.fixture import Fixture
-from bert_parity.parity.checking import assess, on_this_machine, oracle_for
 from bert_parity.parity.core.results import Report
 from bert_parity.parity.core.settings import Settings
 from bert_parity.parity.core.trace import FORMAT, Trace
-from bert_parity.parity.verdict.yardsticks import OracleYardstick
+from bert_parity.parity.pipeline.encoder import assess, on_this_machine, oracle_for
+from bert_parity.parity.verdict.references import OracleReference
 
 PathLike = str | os.PathLike[str]
 
@@ -65,7 +65,7 @@ def compare_traces(paths: Sequence[str], settings: Settings) -> Report:
             for name, path in zip(targets, paths, strict=True)
         ]
         named = dict(zip(names, traces, strict=True))
-        return assess(oracle, settings, OracleYardstick(oracle, forward_only), lambda: named)
+        return assess(oracle, settings, OracleReference(oracle, forward_only), lambda: named)
 
 
 def _require_alike(first: Trace, other: Trace) -> None:

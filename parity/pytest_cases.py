@@ -14,7 +14,7 @@ from bert_parity.parity.api import TargetLike, check
 from bert_parity.parity.core.results import Report
 from bert_parity.parity.core.settings import Settings
 from bert_parity.parity.core.tensors import BACKWARD, BACKWARD_ORDER, FORWARD, FORWARD_ORDER, UNSEEN, Key
-from bert_parity.parity.inputs import choose_fixture, read_mapping
+from bert_parity.parity.pipeline.inputs import choose_fixture, read_mapping
 from bert_parity.parity.reports import wording
 from bert_parity.parity.reports.text import diagnosis_lines
 

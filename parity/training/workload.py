@@ -7,16 +7,16 @@ import numpy as np
 from bert_parity.fixtures.core.errors import InputError
 from bert_parity.fixtures.core.memory import require_memory
 from bert_parity.fixtures.scenarios.fixture import Fixture
-from bert_parity.parity.checking import Plan, on_this_machine, oracle_for
 from bert_parity.parity.core.results import ERROR, FAILED, PASSED, SKIPPED
 from bert_parity.parity.core.settings import Settings
+from bert_parity.parity.core.sizes import default_timeout, forward_operations
+from bert_parity.parity.pipeline.encoder import Lineup, on_this_machine, oracle_for
 from bert_parity.parity.runners.pool import Pool
-from bert_parity.parity.runners.recorder import Mishap
-from bert_parity.parity.sizes import default_timeout, forward_operations
+from bert_parity.parity.runners.recorder import RunFailure
+from bert_parity.parity.training.allowances import Allowances, Drift
 from bert_parity.parity.training.oracles import train_twins
 from bert_parity.parity.training.stepping import read_history
 from bert_parity.parity.training.task import WATCHED, Recipe, watched_elements
-from bert_parity.parity.training.verdict import Allowances, Drift
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ def timeout_for(fixture: Fixture, recipe: Recipe) -> float:
 
 
 def run_training(
-    pool: Pool, plan: Plan, fixture: Fixture, settings: Settings, recipe: Recipe
+    pool: Pool, lineup: Lineup, fixture: Fixture, settings: Settings, recipe: Recipe
 ) -> TrainingReport:
     if settings.forward_only:
         raise InputError("--forward-only leaves nothing to train. Leave it out.")
@@ -64,7 +64,7 @@ def run_training(
     _require_memory(fixture, recipe, oracle.xp is np)
     futures = {
         target.name: pool.submit(target, fixture, settings, training=asdict(recipe))
-        for target in plan.targets
+        for target in lineup.targets
     }
     initial = {
         name: fixture.weights[name].take(elements)
@@ -80,8 +80,8 @@ def run_training(
         report = TrainingReport(fixture, settings, recipe, allowances)
         for name, future in futures.items():
             outcome = future.result()
-            if isinstance(outcome, Mishap):
-                needed = outcome.status == SKIPPED and (plan.by_name or name in plan.required)
+            if isinstance(outcome, RunFailure):
+                needed = outcome.status == SKIPPED and (lineup.by_name or name in lineup.required)
                 status = ERROR if needed else outcome.status
                 report.results.append(Result(name, status, reason=outcome.reason, output=outcome.output))
             else:

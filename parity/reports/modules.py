@@ -5,12 +5,12 @@ from dataclasses import asdict
 from html import escape
 from typing import Any
 
+from bert_parity.parity.core.comparison import Comparison
 from bert_parity.parity.core.results import ERROR, FAILED, PASSED, SKIPPED, Pair
-from bert_parity.parity.replacements.checking import Outcome, Result
 from bert_parity.parity.replacements.decoder import RUNS, Decoder
+from bert_parity.parity.replacements.workload import Outcome, Result
 from bert_parity.parity.reports.data import comparison_data, pair_data
 from bert_parity.parity.reports.wording import count, ratio_text
-from bert_parity.parity.verdict.comparison import Comparison
 
 _LOOSE = 0.5  # An allowance of this share of the tensor shows only gross faults.
 _KEY_BIASES = "key_bias", "k_bias"

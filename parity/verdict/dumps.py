@@ -9,8 +9,8 @@ from bert_parity.fixtures.core.errors import InputError, some_of
 from bert_parity.fixtures.formats import read_arrays
 from bert_parity.fixtures.formats.stored import StoredArrays
 from bert_parity.parity.core.arrays import upload
+from bert_parity.parity.core.comparison import Allowance, Comparison, Expected, root_mean_square
 from bert_parity.parity.core.tensors import FORWARD, Key
-from bert_parity.parity.verdict.comparison import Allowance, Comparison, Expected, root_mean_square
 
 # `rtol` by the coarser of the two dtypes. `atol` is this times the first array's root mean square.
 # Whole numbers must be equal.

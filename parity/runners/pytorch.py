@@ -33,7 +33,7 @@ _DROPOUT_ARGUMENTS: dict[Callable[..., Any], tuple[int, str]] = {
 }
 
 
-class Side(Framework):
+class Adapter(Framework):
     name = "torch"
     module_type = torch.nn.Module
     stock_prefix = "torch.nn."

@@ -13,24 +13,24 @@ import numpy as np
 
 from bert_parity.fixtures.core.memory import require_memory
 from bert_parity.kernels.backends import cuda_problem
-from bert_parity.parity.checking import on_this_machine
 from bert_parity.parity.core.arrays import Array, download, module_of, upload
+from bert_parity.parity.core.comparison import Allowance, Comparison, Expected, root_mean_square
 from bert_parity.parity.core.results import ERROR, FAILED, PASSED, SKIPPED, Pair
 from bert_parity.parity.core.settings import Settings
 from bert_parity.parity.core.tensors import FORWARD, Key
 from bert_parity.parity.core.trace import Header
 from bert_parity.parity.oracle.arithmetic import Exact, Honest
+from bert_parity.parity.pipeline.encoder import on_this_machine
 from bert_parity.parity.replacements import running
+from bert_parity.parity.replacements.replacement import SEEDED, TIMING, Arrays, Replacement, for_oracle
 from bert_parity.parity.replacements.running import Recording, Request
-from bert_parity.parity.replacements.subject import SEEDED, TIMING, Arrays, Subject, for_oracle
 from bert_parity.parity.replacements.table import TARGETS
 from bert_parity.parity.runners.process import Worker, usable_cores
-from bert_parity.parity.runners.recorder import Mishap
+from bert_parity.parity.runners.recorder import RunFailure
 from bert_parity.parity.runners.spec import Target
 from bert_parity.parity.verdict.allowance import BETWEEN_TARGETS, expect, for_target
-from bert_parity.parity.verdict.comparison import Allowance, Comparison, Expected, root_mean_square
 
-Runner = Callable[[Subject, Settings, Arrays], dict[str, Recording | Mishap]]
+Runner = Callable[[Replacement, Settings, Arrays], dict[str, Recording | RunFailure]]
 
 _BYTES_PER_ELEMENT = 48  # the oracle in two precisions, and each target's results
 _SECONDS_PER_ELEMENT = 1e-5
@@ -63,7 +63,7 @@ class Result:
 class Outcome:
     """`required` names the targets whose skip counts as an error."""
 
-    subject: Subject
+    subject: Replacement
     settings: Settings
     results: list[Result]
     pairs: list[Pair]
@@ -98,7 +98,7 @@ def in_workers(interpreters: Mapping[str, str | None], timeout: float | None) ->
             workers[target] = _Worker(target, python, folder / f"{index}.log", usable_cores())
             stack.callback(workers[target].close)
 
-        def run(subject: Subject, settings: Settings, given: Arrays) -> dict[str, Recording | Mishap]:
+        def run(subject: Replacement, settings: Settings, given: Arrays) -> dict[str, Recording | RunFailure]:
             running.save_arrays(inputs, given)
             request = cast(Any, Request(subject.name, asdict(subject), asdict(settings), str(results)))
             limit = timeout or 120 + _SECONDS_PER_ELEMENT * subject.elements()
@@ -110,7 +110,9 @@ def in_workers(interpreters: Mapping[str, str | None], timeout: float | None) ->
         yield run
 
 
-def check_module(subject: Subject, settings: Settings, run: Runner, required: Sequence[str] = ()) -> Outcome:
+def check_module(
+    subject: Replacement, settings: Settings, run: Runner, required: Sequence[str] = ()
+) -> Outcome:
     subject.require_measurable()
     settings = on_this_machine(settings)
     require_memory(
@@ -123,7 +125,7 @@ def check_module(subject: Subject, settings: Settings, run: Runner, required: Se
     judge = _Judge(subject, settings, expectations(subject, settings, given, xp) if recordings else {})
     results = [
         Result(name, outcome.status, reason=outcome.reason, output=outcome.output)
-        if isinstance(outcome, Mishap)
+        if isinstance(outcome, RunFailure)
         else judge.against_oracle(name, outcome)
         for name, outcome in outcomes.items()
     ]
@@ -131,7 +133,9 @@ def check_module(subject: Subject, settings: Settings, run: Runner, required: Se
     return Outcome(subject, settings, results, [pair for pair in pairs if pair.comparisons], required)
 
 
-def expectations(subject: Subject, settings: Settings, given: Arrays, xp: ModuleType) -> dict[str, Expected]:
+def expectations(
+    subject: Replacement, settings: Settings, given: Arrays, xp: ModuleType
+) -> dict[str, Expected]:
     exact, honest = (
         subject.truth(for_oracle(given, count, settings.dtype, xp), count, settings)
         for count in (Exact(), Honest(settings.dtype))
@@ -176,7 +180,7 @@ def _relative(actual: np.ndarray, expected: Array) -> tuple[float, float, float]
 
 
 class _Judge:
-    def __init__(self, subject: Subject, settings: Settings, measured: Mapping[str, Expected]) -> None:
+    def __init__(self, subject: Replacement, settings: Settings, measured: Mapping[str, Expected]) -> None:
         self._subject, self._settings, self._measured = subject, settings, measured
 
     def against_oracle(self, name: str, recording: Recording) -> Result:

@@ -15,28 +15,28 @@ from bert_parity.parity.core.results import (
     PASSED,
     SKIPPED,
     Finding,
+    FixtureSummary,
     Pair,
     Report,
-    Subject,
     TargetResult,
 )
 from bert_parity.parity.core.settings import Settings
+from bert_parity.parity.core.sizes import oracle_module, require_disk
 from bert_parity.parity.core.trace import Tensors
 from bert_parity.parity.diagnosis.search import diagnose
 from bert_parity.parity.oracle.model import Oracle
 from bert_parity.parity.runners.pool import Outcome, Pool, Progress
-from bert_parity.parity.runners.recorder import Mishap
+from bert_parity.parity.runners.recorder import RunFailure
 from bert_parity.parity.runners.spec import BUILT_IN, Target
-from bert_parity.parity.sizes import oracle_module, require_disk
 from bert_parity.parity.verdict import gaps
-from bert_parity.parity.verdict.floors import FlooredYardstick
+from bert_parity.parity.verdict.floors import FlooredReference
 from bert_parity.parity.verdict.judge import Judge, Judgement
-from bert_parity.parity.verdict.yardsticks import ModelYardstick, OracleYardstick, Yardstick
+from bert_parity.parity.verdict.references import ModelReference, OracleReference, Reference
 
-Outcomes = Mapping[str, Tensors | Mishap]
+Outcomes = Mapping[str, Tensors | RunFailure]
 
 
-class Plan:
+class Lineup:
     """Who is checked against whom. With no targets given, all the built-in ones, which may be skipped."""
 
     def __init__(
@@ -55,28 +55,28 @@ class Plan:
         return [*self.targets, self.reference] if self.reference else self.targets
 
 
-def run_check(pool: Pool, plan: Plan, fixture: Fixture, settings: Settings) -> Report:
+def run_check(pool: Pool, lineup: Lineup, fixture: Fixture, settings: Settings) -> Report:
     settings = on_this_machine(settings)
-    require_disk(fixture, settings.dtype, len(plan.everyone), pool.folder)
+    require_disk(fixture, settings.dtype, len(lineup.everyone), pool.folder)
     oracle = oracle_for(fixture, settings)
     pool.progress(f"running the targets on {fixture.source}; the oracle uses {oracle.xp.__name__}")
-    if plan.reference:
-        yardstick, feeds, reference = _run_reference(pool, plan.reference, fixture, settings)
-        yardstick = FlooredYardstick(yardstick, OracleYardstick(oracle, settings.forward_only), reference)
+    if lineup.reference:
+        yardstick, feeds, reference = _run_reference(pool, lineup.reference, fixture, settings)
+        yardstick = FlooredReference(yardstick, OracleReference(oracle, settings.forward_only), reference)
         futures = {
-            item.name: pool.submit(item, fixture, settings, feeds, variant=True) for item in plan.targets
+            item.name: pool.submit(item, fixture, settings, feeds, variant=True) for item in lineup.targets
         }
     else:
-        yardstick, reference = OracleYardstick(oracle, settings.forward_only), None
-        futures = start_targets(pool, plan.targets, fixture, settings, yardstick)
+        yardstick, reference = OracleReference(oracle, settings.forward_only), None
+        futures = start_targets(pool, lineup.targets, fixture, settings, yardstick)
 
     def outcomes() -> Outcomes:
-        return {target.name: futures[target.name].result() for target in plan.targets}
+        return {target.name: futures[target.name].result() for target in lineup.targets}
 
     report = assess(oracle, settings, yardstick, outcomes, pool.progress, reference)
     for result in report.targets:
-        result.required = result.name in plan.required
-        if plan.by_name and result.status == SKIPPED:
+        result.required = result.name in lineup.required
+        if lineup.by_name and result.status == SKIPPED:
             result.status = ERROR
     pool.forget()
     return report
@@ -92,7 +92,7 @@ def oracle_for(fixture: Fixture, settings: Settings) -> Oracle:
 
 
 def start_targets(
-    pool: Pool, targets: Sequence[Target], fixture: Fixture, settings: Settings, yardstick: Yardstick
+    pool: Pool, targets: Sequence[Target], fixture: Fixture, settings: Settings, yardstick: Reference
 ) -> dict[str, Future[Outcome]]:
     """The fused targets first, since they need not wait for the oracle to work out each layer's input."""
     futures = {target.name: pool.submit(target, fixture, settings) for target in targets if target.fused}
@@ -107,18 +107,18 @@ def start_targets(
 def assess(
     oracle: Oracle,
     settings: Settings,
-    yardstick: Yardstick,
+    yardstick: Reference,
     outcomes: Callable[[], Outcomes],
     progress: Progress = lambda _: None,
     reference: Tensors | None = None,
 ) -> Report:
     """Judge traces, wherever they came from. `outcomes` may block until the targets are done."""
 
-    def usable() -> dict[str, Tensors | Mishap]:
+    def usable() -> dict[str, Tensors | RunFailure]:
         return {name: _comparable(outcome, reference) for name, outcome in outcomes().items()}
 
     def traces() -> dict[str, Tensors]:
-        return {name: outcome for name, outcome in usable().items() if not isinstance(outcome, Mishap)}
+        return {name: outcome for name, outcome in usable().items() if not isinstance(outcome, RunFailure)}
 
     with np.errstate(all="ignore"):
         judgements = Judge(oracle.fixture, settings, yardstick).judge(traces, progress)
@@ -126,7 +126,7 @@ def assess(
         is_bert = not (failing and reference) or _matches_oracle(oracle, settings, reference)
         results = []
         for name, outcome in usable().items():
-            if isinstance(outcome, Mishap):
+            if isinstance(outcome, RunFailure):
                 results.append(
                     TargetResult(name, outcome.status, reason=outcome.reason, output=outcome.output)
                 )
@@ -150,13 +150,13 @@ def assess(
 
 def _run_reference(
     pool: Pool, reference: Target, fixture: Fixture, settings: Settings
-) -> tuple[Yardstick, str | None, Tensors]:
+) -> tuple[Reference, str | None, Tensors]:
     # The reference always gets the fixture's weights, and its own mask convention if it is a stock encoder.
     settings = replace(settings, keep_weights=False)
 
     def run(feeds: str | None, float64: bool) -> Tensors:
         outcome = pool.submit(reference, fixture, settings, feeds, float64=float64, variant=True).result()
-        if isinstance(outcome, Mishap):
+        if isinstance(outcome, RunFailure):
             dtype = "float64" if float64 else settings.dtype
             raise InputError(
                 f"The reference {reference.name}, in {dtype}: {outcome.reason}\n{outcome.output}".strip()
@@ -167,12 +167,12 @@ def _run_reference(
 
     exact = run(None, float64=True)
     feeds = (
-        pool.store_feeds(ModelYardstick(exact, exact).feeds(), settings)
+        pool.store_feeds(ModelReference(exact, exact).feeds(), settings)
         if fixture.config.num_hidden_layers > 1
         else None
     )
     honest = run(feeds, float64=False)
-    return ModelYardstick(exact, honest), feeds, honest
+    return ModelReference(exact, honest), feeds, honest
 
 
 def _matches_oracle(oracle: Oracle, settings: Settings, reference: Tensors | None) -> bool:
@@ -180,17 +180,17 @@ def _matches_oracle(oracle: Oracle, settings: Settings, reference: Tensors | Non
     judge = Judge(
         oracle.fixture,
         replace(settings, rtol=None, atol=None),
-        OracleYardstick(oracle, settings.forward_only),
+        OracleReference(oracle, settings.forward_only),
     )
     return not reference.header.extra_parameters and not judge.judge(lambda: {"": reference})[""].failures
 
 
-def _comparable(outcome: Tensors | Mishap, reference: Tensors | None) -> Tensors | Mishap:
-    if isinstance(outcome, Mishap) or reference is None:
+def _comparable(outcome: Tensors | RunFailure, reference: Tensors | None) -> Tensors | RunFailure:
+    if isinstance(outcome, RunFailure) or reference is None:
         return outcome
     if odd := set(outcome.header.extra_parameters) ^ set(reference.header.extra_parameters):
         name = min(odd).replace("extra.", "", 1)
-        return Mishap(
+        return RunFailure(
             ERROR,
             f"Only one of this model and the reference has the parameter {name}. "
             "Give it the same name in both, or a role with --mapping.",
@@ -214,9 +214,9 @@ def _result(name: str, trace: Tensors, judgement: Judgement, depth: int, setting
     return result
 
 
-def _subject(fixture: Fixture, reference: Tensors | None) -> Subject:
+def _subject(fixture: Fixture, reference: Tensors | None) -> FixtureSummary:
     config = fixture.config
-    return Subject(
+    return FixtureSummary(
         fixture.source,
         fixture.content_hash,
         config.num_hidden_layers,

@@ -1,4 +1,4 @@
-"""What the check needs to know of a module. To add one, subclass `Subject` and list it in table.py."""
+"""What the check needs to know of a module. To add one, subclass `Replacement` and list it in table.py."""
 
 import importlib
 import math
@@ -61,7 +61,7 @@ _PACKAGES = {"torch": "pytorch", "paddle": "paddle"}
 
 
 @dataclass(frozen=True)
-class Subject(ABC):
+class Replacement(ABC):
     """Its fields are its options on the command line."""
 
     name: ClassVar[str]

@@ -9,8 +9,8 @@ import numpy as np
 
 from bert_parity.parity.core.results import ERROR, FAILED, PASSED, SKIPPED
 from bert_parity.parity.reports.wording import ratio_text
-from bert_parity.parity.training.running import Result, TrainingReport
 from bert_parity.parity.training.task import WATCHED
+from bert_parity.parity.training.workload import Result, TrainingReport
 
 _WIDTH = 100
 _COLUMN = 15

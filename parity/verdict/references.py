@@ -10,6 +10,8 @@ import numpy as np
 
 from bert_parity.fixtures.core.errors import InputError
 from bert_parity.parity.core.arrays import Array, cast, download, release_memory, upload
+from bert_parity.parity.core.comparison import Expected
+from bert_parity.parity.core.probes import probe_fixture, with_embeddings
 from bert_parity.parity.core.tensors import (
     BACKWARD,
     CHAIN,
@@ -22,15 +24,13 @@ from bert_parity.parity.core.tensors import (
 from bert_parity.parity.core.trace import PADDING, Tensors, layer_gradient, layer_input
 from bert_parity.parity.oracle.layer import Layer
 from bert_parity.parity.oracle.model import Oracle
-from bert_parity.parity.probes import probe_fixture, with_embeddings
 from bert_parity.parity.verdict.allowance import expect_in_layer
-from bert_parity.parity.verdict.comparison import Expected
-from bert_parity.parity.verdict.ends import of_embeddings, of_pooler
+from bert_parity.parity.verdict.outer import of_embeddings, of_pooler
 
 Expectations = dict[Key, Expected]
 
 
-class Yardstick(Protocol):
+class Reference(Protocol):
     def feeds(self) -> Iterator[tuple[Key, np.ndarray]]:
         """Each layer's input and its output's gradient, in the tested dtype."""
 
@@ -40,7 +40,7 @@ class Yardstick(Protocol):
     def isolated(self, layer: int, traces: Mapping[str, Tensors]) -> Iterator[tuple[Expectations, list[str]]]:
         """One layer alone, with the names of the traces to which that applies."""
 
-    def ends(self, trace: Tensors, case: str) -> Expectations:
+    def outer(self, trace: Tensors, case: str) -> Expectations:
         """The embeddings of a whole model and, once the CHAIN is done, its pooler."""
 
 
@@ -56,7 +56,7 @@ class _Twins:
         return cls(given.astype(np.float64), given.astype(np.float32))
 
 
-class OracleYardstick:
+class OracleReference:
     def __init__(self, oracle: Oracle, forward_only: bool = False) -> None:
         self._oracle, self._forward_only = oracle, forward_only
         self._output: _Twins | None = None
@@ -76,7 +76,7 @@ class OracleYardstick:
         if case == CHAIN:
             return self._chain()
         probe = replace(self._oracle, fixture=probe_fixture(self._oracle.fixture, self._oracle.dtype))
-        return OracleYardstick(probe, forward_only=True)._forward_chain()
+        return OracleReference(probe, forward_only=True)._forward_chain()
 
     def isolated(self, layer: int, traces: Mapping[str, Tensors]) -> Iterator[tuple[Expectations, list[str]]]:
         groups: dict[tuple[bytes, ...], tuple[list[np.ndarray], list[str]]] = {}
@@ -92,7 +92,7 @@ class OracleYardstick:
             if _overflowing(expectations) is None:
                 yield expectations, names
 
-    def ends(self, trace: Tensors, case: str) -> Expectations:
+    def outer(self, trace: Tensors, case: str) -> Expectations:
         oracle = replace(self._oracle, fixture=with_embeddings(self._oracle.fixture), xp=np)
         embedded, backward = trace.header.embedded, case == CHAIN and not self._forward_only
         expectations = of_embeddings(oracle, embedded, case, backward)
@@ -184,7 +184,7 @@ class OracleYardstick:
         return expectations, _Twins(y, honest_y), dy and _Twins(dx, honest_dx)
 
 
-class ModelYardstick:
+class ModelReference:
     """The user's reference model: in float64 it gives the values, and in the tested dtype the allowances."""
 
     def __init__(self, exact: Tensors, honest: Tensors) -> None:
@@ -207,7 +207,7 @@ class ModelYardstick:
         fed = [name for name, trace in traces.items() if isolated_case(trace) == ISOLATED]
         yield self._expectations(CHAIN, ISOLATED, layer), fed
 
-    def ends(self, trace: Tensors, case: str) -> Expectations:
+    def outer(self, trace: Tensors, case: str) -> Expectations:
         return {} if case == CHAIN else self._expectations(case, case, EMBEDDINGS)  # `stack` has the chain's.
 
     def _expectations(self, exact_case: str, honest_case: str, layer: int) -> Expectations:

@@ -41,7 +41,7 @@ _NUMPY_DTYPES = {
 }
 
 
-class Side(Framework):
+class Adapter(Framework):
     name = "paddle"
     module_type = paddle.nn.Layer
     stock_prefix = "paddle.nn."

@@ -1,0 +1,1 @@
+"""The one path from targets to a result: run, judge, diagnose."""
