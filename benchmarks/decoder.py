@@ -12,6 +12,7 @@ import torch
 from benchmarks.case import OURS, Case, Goal
 from bert_parity.encoders.compat.decoder_weights import NAMES
 from bert_parity.encoders.pytorch import decoder
+from bert_parity.fixtures.model.precision import FLOAT16
 from bert_parity.parity.core.settings import Settings
 from bert_parity.parity.core.tensors import FORWARD, Key
 from bert_parity.parity.oracle.arithmetic import Exact, Honest
@@ -68,9 +69,9 @@ def _case(batch: int, length: int) -> Case:
     # Made while the other suites prepare too, since the oracle and the eager reference take seconds.
     exact, honest = (
         subject.generate(for_oracle(given, count, "float16", cupy), count, "free")[0]
-        for count in (Exact(), Honest("float16"))
+        for count in (Exact(), Honest(FLOAT16))
     )
-    expected = [expect(*pair, "float16") for pair in zip(exact, honest, strict=True)]
+    expected = [expect(*pair, FLOAT16) for pair in zip(exact, honest, strict=True)]
     eager_outputs = reference()
 
     def verify() -> None:

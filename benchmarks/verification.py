@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from bert_parity.fixtures import Fixture
+from bert_parity.fixtures.model.precision import PRECISIONS
 from bert_parity.parity.core.arrays import Array
 from bert_parity.parity.core.comparison import Expected
 from bert_parity.parity.core.tensors import FORWARD, Key
@@ -37,7 +38,7 @@ def oracle_results(
     fixture: Fixture, dtype: str, dropout: float = 0.0, backward: bool = True
 ) -> list[Expected]:
     """The encoder's output on the real rows and, if `backward`, its input's gradient."""
-    oracle = Oracle(fixture, dtype, dropout, DROPOUT_KEY, cupy)
+    oracle = Oracle(fixture, PRECISIONS[dtype], dropout, DROPOUT_KEY, cupy)
     exact = [oracle.layer(index) for index in range(oracle.depth)]
 
     def run(layers: Sequence[Any], precision: type) -> list[Array]:
@@ -53,7 +54,7 @@ def oracle_results(
     pairs = zip(
         run(exact, np.float64), run([oracle.honest(layer) for layer in exact], np.float32), strict=True
     )
-    expected = [expect(value, honest, dtype) for value, honest in pairs]
+    expected = [expect(value, honest, PRECISIONS[dtype]) for value, honest in pairs]
     cupy.get_default_memory_pool().free_all_blocks()
     return expected
 
@@ -71,4 +72,4 @@ def formula_results(
 
     name = str(upstream.dtype).removeprefix("torch.")
     pairs = zip(run(torch.float64), run(upstream.dtype), strict=True)
-    return [expect(as_array(exact), as_array(honest), name) for exact, honest in pairs]
+    return [expect(as_array(exact), as_array(honest), PRECISIONS[name]) for exact, honest in pairs]

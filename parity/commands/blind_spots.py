@@ -6,7 +6,7 @@ from dataclasses import asdict
 from bert_parity.fixtures.core.atomic import write_text
 from bert_parity.fixtures.core.errors import InputError
 from bert_parity.parity.commands import options
-from bert_parity.parity.diagnosis.blind import Experiment, affordable
+from bert_parity.parity.diagnosis.blind_spots import Experiment, affordable
 from bert_parity.parity.reports.data import as_json
 from bert_parity.parity.reports.wording import ratio_text
 

@@ -8,9 +8,9 @@ from dataclasses import fields
 from pathlib import Path
 
 from bert_parity.fixtures.core.atomic import write_text
+from bert_parity.fixtures.model.precision import PRECISIONS
 from bert_parity.fixtures.scenarios.fixture import Fixture
 from bert_parity.fixtures.scenarios.generate import PRESETS
-from bert_parity.parity.core.arrays import DTYPES
 from bert_parity.parity.core.results import Report
 from bert_parity.parity.core.settings import DEVICES, MASK_CONVENTIONS, Settings
 from bert_parity.parity.pipeline.encoder import Lineup
@@ -101,7 +101,7 @@ def add_python_option(parser: argparse.ArgumentParser) -> None:
 
 
 def add_dtype_option(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--dtype", choices=DTYPES, default="float32", help="default: float32")
+    parser.add_argument("--dtype", choices=PRECISIONS, default="float32", help="default: float32")
 
 
 def add_lineup_options(parser: argparse.ArgumentParser) -> None:

@@ -1,24 +1,13 @@
-"""Dtypes, rounding, and the choice between NumPy and CuPy."""
+"""Arrays of NumPy or of CuPy: moving them between the two, and rounding them in either."""
 
 from types import ModuleType
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
+from bert_parity.fixtures.model.precision import BFLOAT16, Precision
+
 Array = Any  # NumPy's or CuPy's.
-
-BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
-DTYPES = ("float32", "float16", "bfloat16")
-
-
-def numpy_dtype(name: str) -> np.dtype:
-    return BFLOAT16 if name == "bfloat16" else np.dtype(name)
-
-
-def unit_roundoff(dtype: str) -> float:
-    """The largest relative error of one rounding."""
-    return float(ml_dtypes.finfo(numpy_dtype(dtype)).eps) / 2
 
 
 def module_of(array: Array) -> ModuleType:
@@ -30,13 +19,14 @@ def module_of(array: Array) -> ModuleType:
 
 
 def cast(array: np.ndarray, dtype: str) -> np.ndarray:
+    """A host array in the dtype of this name, which may also be float64."""
     with np.errstate(over="ignore"):
-        return array.astype(numpy_dtype(dtype), copy=False)
+        return array.astype(dtype, copy=False)
 
 
 def upload(array: np.ndarray, xp: ModuleType) -> Array:
     """A host array as one of `xp`'s, with the same values. bfloat16 is widened, on the far side."""
-    if array.dtype != BFLOAT16:
+    if array.dtype != BFLOAT16.stored:
         return xp.asarray(array)
     bits = xp.asarray(array.view(np.uint16)).astype(np.uint32)
     bits <<= np.uint32(16)
@@ -53,13 +43,12 @@ def release_memory(xp: ModuleType) -> None:
         xp.get_default_memory_pool().free_all_blocks()
 
 
-def round_to(array: Array, dtype: str) -> Array:
-    """float32 values that `dtype` can hold."""
+def round_to(array: Array, precision: Precision) -> Array:
+    """float32 values that `precision` can store."""
     single = array.astype(np.float32, copy=False)
-    if dtype == "float16":
-        with np.errstate(over="ignore"):
-            return single.astype(np.float16).astype(np.float32)
-    return keep_mantissa(single, 7) if dtype == "bfloat16" else single
+    if precision == BFLOAT16:  # CuPy has no such type.
+        return keep_mantissa(single, precision.mantissa_bits)
+    return precision.store(single).astype(np.float32, copy=False)
 
 
 def keep_mantissa(array: Array, bits: int, truncate: bool = False) -> Array:

@@ -6,28 +6,27 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from bert_parity.fixtures.model.parameters import split_name
+from bert_parity.fixtures.model.precision import Precision
 from bert_parity.fixtures.scenarios.fixture import Fixture
 from bert_parity.fixtures.scenarios.generate import generate_outer_weights, random_tokens
 
-# As small as each dtype allows: float16's squares must stay clear of zero.
-_PROBE_SCALES = {"float32": 2.0**-10, "float16": 2.0**-7, "bfloat16": 2.0**-10}
+_PROBE_SCALE = 2.0**-10
 _PROBE_SEQUENCES = 6
-_READERS = ("query", "key", "value", "ffn_in")
 # Every run, training step and comparison asks for these, and a word table is slow to draw.
 _completed: WeakKeyDictionary[Fixture, Fixture] = WeakKeyDictionary()
 
 
-def probe_fixture(fixture: Fixture, dtype: str) -> Fixture:
+def probe_fixture(fixture: Fixture, precision: Precision) -> Fixture:
     """The network with a far smaller residual stream, on the first few sequences.
 
     At a variance near 1 a norm's eps is lost in rounding. So the input and everything that writes to the
     stream are scaled down. What reads it is not scaled up to match, or it would magnify whatever a port
     leaves in its padded rows until no mask could hide that.
     """
-    scale = np.float32(_PROBE_SCALES[dtype])
+    scale = np.float32(max(_PROBE_SCALE, precision.smallest_normal**0.5))  # Squares must stay clear of zero.
 
     def rescaled(name: str, array: np.ndarray) -> np.ndarray:
-        return array if split_name(name)[1].startswith(_READERS) else array * scale
+        return array if _reads_the_stream(fixture, name) else array * scale
 
     count = int(np.flatnonzero(fixture.lengths)[0]) + _PROBE_SEQUENCES
     return replace(
@@ -44,7 +43,7 @@ def staged_fixture(fixture: Fixture, active: int) -> Fixture:
 
     def staged(name: str, array: np.ndarray) -> np.ndarray:
         layer, role = split_name(name)
-        if layer is None or layer < active or role.startswith(_READERS):
+        if layer is None or layer < active or _reads_the_stream(fixture, name):
             return array
         return np.full_like(array, role.endswith("norm.weight"))
 
@@ -61,3 +60,8 @@ def with_embeddings(fixture: Fixture) -> Fixture:
         outer_weights = generate_outer_weights(fixture.config, 0)
         _completed[fixture] = replace(fixture, tokens=tokens, outer_weights=outer_weights)
     return _completed[fixture]
+
+
+def _reads_the_stream(fixture: Fixture, parameter: str) -> bool:
+    architecture = fixture.architecture
+    return any(architecture.owner(split_name(parameter)[1]) in block.inputs for block in architecture.blocks)

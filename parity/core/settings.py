@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from bert_parity.fixtures.core.errors import InputError
-from bert_parity.parity.core.arrays import DTYPES
+from bert_parity.fixtures.model.precision import PRECISIONS, Precision
 
 DEVICES = ("auto", "cpu", "cuda")
 
@@ -40,7 +40,7 @@ class Settings:
     atol: float | None = None
 
     def __post_init__(self) -> None:
-        for name, choices in (("dtype", DTYPES), ("device", DEVICES), ("mask", tuple(MASK_CONVENTIONS))):
+        for name, choices in (("dtype", PRECISIONS), ("device", DEVICES), ("mask", tuple(MASK_CONVENTIONS))):
             if getattr(self, name) not in choices:
                 raise InputError(f"--{name} is {getattr(self, name)!r}. Give one of {', '.join(choices)}.")
         if self.dropout is not None and not 0 <= self.dropout < 1:
@@ -50,6 +50,10 @@ class Settings:
         for name, value in (("rtol", self.rtol), ("atol", self.atol)):
             if value is not None and not 0 <= value < math.inf:
                 raise InputError(f"--{name} is {value}. Give a finite number, 0 or more.")
+
+    @property
+    def precision(self) -> Precision:
+        return PRECISIONS[self.dtype]
 
     @property
     def dropout_key(self) -> int:

@@ -10,7 +10,6 @@ from bert_parity.fixtures.core.errors import InputError
 from bert_parity.fixtures.core.memory import require_memory
 from bert_parity.fixtures.scenarios.fixture import Fixture
 from bert_parity.kernels.backends import cuda_problem
-from bert_parity.parity.core.arrays import numpy_dtype
 
 # Below this many operations NumPy finishes before CuPy has compiled its kernels.
 _WORTH_A_GPU = 2e10
@@ -47,7 +46,7 @@ def oracle_module(fixture: Fixture, device: str) -> ModuleType:
 def require_disk(fixture: Fixture, dtype: str, targets: int, folder: Path) -> None:
     config, weights = fixture.config, sum(array.size for array in fixture.weights.values())
     rows = int(fixture.lengths.sum()) * (18 * config.hidden_size + 3 * config.intermediate_size)
-    needed = targets * numpy_dtype(dtype).itemsize * (config.num_hidden_layers * rows + weights)
+    needed = targets * np.dtype(dtype).itemsize * (config.num_hidden_layers * rows + weights)
     if needed > (free := shutil.disk_usage(folder).free):
         raise InputError(
             f"The traces need {needed / 2**30:,.1f} GiB, and {folder.parent} has {free / 2**30:,.1f} free. "

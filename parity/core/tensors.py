@@ -1,8 +1,10 @@
-"""The names of the tensors that are compared, and the order in which a fault would reach them."""
+"""The keys of the tensors that are compared, and the order in which a fault would reach them."""
 
 from typing import NamedTuple
 
-from bert_parity.fixtures.model.parameters import LAYER_PARAMETERS, split_name
+from bert_parity.fixtures.model.architecture import parameters_of
+from bert_parity.fixtures.model.families import BERT
+from bert_parity.fixtures.model.parameters import is_outer, split_name
 
 FORWARD, BACKWARD = "forward", "backward"
 
@@ -17,78 +19,38 @@ INITIAL = "initial"  # What the parameters that got no gradient held before load
 
 EMBEDDINGS = -1  # The `layer` of what comes before the encoder. The pooler's is the number of layers.
 
-QKV = ("attention.query", "attention.key", "attention.value")
+QKV = tuple(role.writes for role in BERT.attention.inputs)
 
-FORWARD_ORDER = (
-    "embeddings.output",
-    "input",
-    *QKV,
-    "attention.context",
-    "attention.projection",
-    "attention.skip",
-    "attention.residual",
-    "attention.norm",
-    "ffn.preactivation",
-    "ffn.activation",
-    "ffn.projection",
-    "ffn.skip",
-    "ffn.residual",
-    "ffn.norm",
-    "output",
-    "encoder.output",
-    "pooler.output",
-)
-
-
-def _parameters(*modules: str) -> list[str]:
-    return [f"{module}.{kind}" for module in modules for kind in ("weight", "bias")]
-
-
-BACKWARD_ORDER = (
-    "output",
-    "ffn.norm",
-    "ffn.residual",
-    *_parameters("ffn_norm"),
-    "ffn.skip",
-    "ffn.projection",
-    "ffn.activation",
-    *_parameters("ffn_out"),
-    "ffn.preactivation",
-    *_parameters("ffn_in"),
-    "ffn.branch",
-    "attention.norm",
-    "attention.residual",
-    *_parameters("attention_norm"),
-    "attention.skip",
-    "attention.projection",
-    "attention.context",
-    *_parameters("attention_output"),
-    "attention.scores",
-    *QKV,
-    *_parameters("query", "key", "value"),
-    "attention.branch",
-    "input",
-    "encoder.input",
-)
-
-# A whole model's, each end from an upstream gradient of its own.
-END_GRADIENTS = (
-    *_parameters("pooler"),
-    "pooler.input",
-    *_parameters("embeddings.norm"),
-    *(f"embeddings.{table}.weight" for table in ("word", "position", "token_type")),
+# A key sorts without its model, so one order has to hold for every architecture that has these names.
+FORWARD_ORDER = ("embeddings.output", *BERT.forward_order, "encoder.output", "pooler.output")
+BACKWARD_ORDER = (*BERT.backward_order, "encoder.input")
+# The embeddings and the pooler each get an upstream gradient of their own.
+OUTER_GRADIENTS = (
+    *BERT.pooler.parameters,
+    BERT.pooler.reads,
+    *parameters_of((BERT.embedding_norm, *BERT.tables)),
 )
 
 # Steps of the oracle that no target shows. A known fault can sit at one.
 UNSEEN = frozenset(
-    {f"{block}.{step}" for block in ("attention", "ffn") for step in ("projection", "skip", "branch")}
-    | {"attention.scores"}
+    name
+    for block in BERT.blocks
+    for name in (block.projection.writes, block.skip, block.branch, *block.inner_gradients)
 )
 
 _POSITIONS = {
     FORWARD: {name: index for index, name in enumerate(FORWARD_ORDER)},
-    BACKWARD: {name: index for index, name in enumerate(BACKWARD_ORDER + END_GRADIENTS)},
+    BACKWARD: {name: index for index, name in enumerate(BACKWARD_ORDER + OUTER_GRADIENTS)},
 }
+_WEIGHT_POSITIONS = {name: index for index, name in enumerate(BERT.layer_parameters)}
+_SHOWN_AS = {BERT.blocks[-1].norm.writes: "output"} | {
+    name: block.residual for block in BERT.blocks for name in (block.projection.writes, block.skip)
+}
+
+
+def shown_as(name: str) -> str:
+    """The tensor of a trace that stands for a step of the oracle: the step itself, or the next one."""
+    return _SHOWN_AS.get(name, name)
 
 
 class Key(NamedTuple):
@@ -111,7 +73,7 @@ class Key(NamedTuple):
 
     @property
     def in_encoder(self) -> bool:
-        return not self.name.startswith(("embeddings.", "pooler."))
+        return not is_outer(self.name)
 
     @property
     def order(self) -> tuple[int, int, int]:
@@ -121,7 +83,7 @@ class Key(NamedTuple):
         if self.direction == BACKWARD:
             return 2, -self.layer, position
         if self.is_parameter:
-            return 0, self.layer, LAYER_PARAMETERS.index(self.name) if self.name in LAYER_PARAMETERS else 0
+            return 0, self.layer, _WEIGHT_POSITIONS.get(self.name, 0)
         return 1, self.layer, position
 
     def __str__(self) -> str:

@@ -13,7 +13,7 @@ import numpy as np
 from bert_parity.fixtures.core.errors import InputError, first_line
 from bert_parity.fixtures.core.memory import require_memory
 from bert_parity.fixtures.formats.safe_hdf5 import check_format, open_hdf5, text_attribute
-from bert_parity.parity.core.arrays import BFLOAT16
+from bert_parity.fixtures.model.precision import BFLOAT16
 from bert_parity.parity.core.tensors import BACKWARD, FORWARD, Key
 
 FORMAT = "bert-parity trace"
@@ -77,7 +77,7 @@ class TraceWriter:
 
     def write(self, case: str, key: Key, array: np.ndarray) -> None:
         self.discard(case, key)
-        narrow = array.dtype == BFLOAT16  # HDF5 has no such type.
+        narrow = array.dtype == BFLOAT16.stored  # HDF5 has no such type.
         self._file[_path(case, key)] = array.view(np.uint16) if narrow else array
         self.written.add((case, key))
 
@@ -128,7 +128,7 @@ class Trace:
             ) from error
         if array.dtype != np.uint16 and array.dtype.kind != "f":
             raise InputError(f"{self.path}: {key} holds {array.dtype}. Record it again.")
-        return array.view(BFLOAT16) if array.dtype == np.uint16 else array
+        return array.view(BFLOAT16.stored) if array.dtype == np.uint16 else array
 
     def close(self) -> None:
         self._file.close()

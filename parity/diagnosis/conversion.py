@@ -5,12 +5,13 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from bert_parity.fixtures.model.parameters import split_name
+from bert_parity.fixtures.model.precision import BFLOAT16, FLOAT16
 from bert_parity.parity.core.arrays import round_to, upload
 from bert_parity.parity.core.probes import with_embeddings
 from bert_parity.parity.core.results import Finding
 from bert_parity.parity.core.tensors import FORWARD, WEIGHTS, Key
 from bert_parity.parity.core.trace import Tensors
-from bert_parity.parity.diagnosis.edits import Fault, Scene
+from bert_parity.parity.diagnosis.edits import Fault, LayerUnderTest
 from bert_parity.parity.diagnosis.faults import KNOWN
 from bert_parity.parity.oracle.model import Oracle
 from bert_parity.parity.verdict.allowance import expect_weight
@@ -68,12 +69,12 @@ def _rewrites(
     oracle: Oracle, expected: Mapping[str, np.ndarray]
 ) -> Iterator[tuple[str, str, dict[str, np.ndarray]]]:
     for cause, known in KNOWN.items():
-        for suspect in known.suspects(Scene(oracle.fixture.config)):
+        for suspect in known.suspects(LayerUnderTest(oracle.fixture.config)):
             if isinstance(suspect, Fault) and suspect.rewrite:
                 yield cause, suspect.detail, suspect.rewrite(expected)
-    for dtype in ("float16", "bfloat16"):
-        rounded = {name: round_to(array, dtype) for name, array in expected.items()}
-        yield "reduced-precision", f"The weights were rounded to {dtype}", rounded
+    for precision in (FLOAT16, BFLOAT16):
+        rounded = {name: round_to(array, precision) for name, array in expected.items()}
+        yield "reduced-precision", f"The weights were rounded to {precision.name}", rounded
 
 
 def _of_one(name: str, expected: np.ndarray) -> Iterator[tuple[str, str, dict[str, np.ndarray]]]:
@@ -81,12 +82,16 @@ def _of_one(name: str, expected: np.ndarray) -> Iterator[tuple[str, str, dict[st
         yield "weight-transposed", f"{name} is transposed", {name: expected.T}
     if name.endswith("bias"):
         yield "bias-missing", f"{name} is left out", {name: np.zeros_like(expected)}
-    for dtype in ("float16", "bfloat16"):
-        yield "reduced-precision", f"The weights were rounded to {dtype}", {name: round_to(expected, dtype)}
+    for precision in (FLOAT16, BFLOAT16):
+        yield (
+            "reduced-precision",
+            f"The weights were rounded to {precision.name}",
+            {name: round_to(expected, precision)},
+        )
 
 
 def _same(held: np.ndarray, value: np.ndarray, oracle: Oracle) -> bool:
-    return expect_weight(value, oracle.dtype).compare(WEIGHTS, Key(0, FORWARD, ""), held).passed
+    return expect_weight(value, oracle.precision).compare(WEIGHTS, Key(0, FORWARD, ""), held).passed
 
 
 def _origin(oracle: Oracle, name: str, held: np.ndarray, expected: np.ndarray) -> str | None:

@@ -5,36 +5,31 @@ from dataclasses import dataclass, field, fields, replace
 
 import numpy as np
 
+from bert_parity.fixtures.model.architecture import Architecture, Block, Kind
 from bert_parity.fixtures.model.config import BertConfig
+from bert_parity.fixtures.model.families import architecture_of
 from bert_parity.parity.core.arrays import Array
 from bert_parity.parity.core.tensors import FORWARD
 from bert_parity.parity.oracle.arithmetic import Exact
-from bert_parity.parity.oracle.layer import PROJECTIONS, Layer, Saved
+from bert_parity.parity.oracle.layer import Inner, Layer, Saved
 
 Edit = Callable[[Layer], Layer]
 Rewrite = Callable[[Mapping[str, Array]], dict[str, Array]]  # The weights that change, from all of them.
-
-# The tensor that each module writes.
-RESULT_OF = {
-    **{name: f"attention.{name}" for name in PROJECTIONS},
-    "attention_output": "attention.projection",
-    "attention_norm": "attention.norm",
-    "ffn_in": "ffn.preactivation",
-    "ffn_out": "ffn.projection",
-    "ffn_norm": "ffn.norm",
-}
-DENSE = tuple(module for module in RESULT_OF if not module.endswith("norm"))
 
 HIDDEN = -1e30  # Added to a score, it hides the key; unlike -inf it leaves a row of hidden keys finite.
 
 
 @dataclass(frozen=True)
-class Scene:
-    """What a fault may depend on. `initial` is what a layer's parameters held before loading, where known."""
+class LayerUnderTest:
+    """What the suspected faults depend on. `initial` is what its parameters held before loading, if known."""
 
     config: BertConfig
     initial: Mapping[str, Array] = field(default_factory=dict)
     unused: frozenset[str] = frozenset()  # The parameters that got no gradient.
+
+    @property
+    def architecture(self) -> Architecture:
+        return architecture_of(self.config)
 
     @property
     def head_size(self) -> int:
@@ -59,8 +54,8 @@ class Fault:
 
 
 @dataclass(frozen=True)
-class Family:
-    """A fault with a number to fit. `usual` values are tried first."""
+class FittedFault:
+    """A fault with a number to fit to the target, such as an eps. `usual` values are tried first."""
 
     at: Callable[[float], Fault]
     usual: tuple[float, ...]
@@ -117,12 +112,17 @@ class PreNormLayer(Layer):
 
     early: frozenset[str] = frozenset()
 
-    def sublayer(self, block: str, branch: Callable[[Array, Saved], Array], x: Array, saved: Saved) -> Array:
-        if block not in self.early:
-            return super().sublayer(block, branch, x, saved)
-        x = self._note(f"{block}.residual", x)
-        normalised = self._note(f"{block}.norm", self.norm(f"{block}_norm", x, saved))
-        return self.add(block, x, branch(normalised, saved))
+    def block(self, block: Block, inner: Inner, x: Array, saved: Saved) -> Array:
+        if block.name not in self.early:
+            return super().block(block, inner, x, saved)
+        normalised = self.norm(block.norm, x, saved)
+        return self.add(block, saved[block.norm.name], self.branch(block, inner, normalised, saved))
+
+
+def forward_products(architecture: Architecture) -> dict[str, str]:
+    """The matrix products of a forward pass, each with the first tensor that it changes."""
+    dense = {role.name: role.writes for role in architecture.layer_roles_of(Kind.DENSE)}
+    return dense | dict.fromkeys(("scores", "context"), architecture.attention.projection.reads)
 
 
 def narrowed(sites: Collection[str], parts: Collection[str], narrow: Callable[[Array], Array]) -> Edit:

@@ -6,17 +6,18 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from bert_parity.fixtures.model.architecture import Block
 from bert_parity.fixtures.scenarios import draws
 from bert_parity.parity.core.arrays import Array, keep_mantissa
-from bert_parity.parity.core.tensors import BACKWARD, BACKWARD_ORDER, FORWARD
+from bert_parity.parity.core.tensors import BACKWARD, FORWARD
 from bert_parity.parity.diagnosis import weight_faults
 from bert_parity.parity.diagnosis.edits import (
-    DENSE,
     HIDDEN,
-    Family,
     Fault,
-    Scene,
+    FittedFault,
+    LayerUnderTest,
     changed,
+    forward_products,
     narrowed,
     pre_norm,
     with_key_bias,
@@ -24,7 +25,6 @@ from bert_parity.parity.diagnosis.edits import (
 from bert_parity.parity.oracle.layer import Layer
 
 USUAL_EPS = (1e-5, 1e-12, 1e-6, 1e-8, 1e-3)
-_BLOCKS = (("attention",), ("ffn",), ("attention", "ffn"))
 _ACTIVATION_NAMES = {
     "gelu_erf": "erf GELU",
     "gelu_tanh": "tanh GELU",
@@ -34,45 +34,54 @@ _ACTIVATION_NAMES = {
 }
 
 
-Suspects = Callable[[Scene], Iterable[Fault | Family]]
+Suspects = Callable[[LayerUnderTest], Iterable[Fault | FittedFault]]
 
 
 @dataclass(frozen=True)
-class Known:
+class KnownFault:
     """A diagnosis replays `suspects`, simplest first. `blind-spots` plants `example`, or else the first."""
 
     remedy: str
     suspects: Suspects
-    example: Callable[[Scene], Fault] | None = None
+    example: Callable[[LayerUnderTest], Fault] | None = None
 
-    def planted(self, scene: Scene) -> Fault | None:
-        first = self.example(scene) if self.example else next(iter(self.suspects(scene)), None)
-        return first.example if isinstance(first, Family) else first
+    def planted(self, under_test: LayerUnderTest) -> Fault | None:
+        first = self.example(under_test) if self.example else next(iter(self.suspects(under_test)), None)
+        return first.example if isinstance(first, FittedFault) else first
 
 
 def eps_detail(eps: float, expected: float) -> str:
     return f"LayerNorm's eps is {number(eps)}, expected {number(expected)}"
 
 
-def _eps(scene: Scene) -> Iterator[Family]:
-    expected = scene.config.layer_norm_eps
-    usual = tuple(value for value in USUAL_EPS if value != expected)
-    for blocks in _BLOCKS:
+def _each_and_both(under_test: LayerUnderTest) -> list[tuple[Block, ...]]:
+    blocks = under_test.architecture.blocks
+    return [*zip(blocks), blocks]
 
-        def at(eps: float, blocks: Sequence[str] = blocks) -> Fault:
-            wrong = {f"{block}_norm": eps for block in blocks}
+
+def _names(blocks: Sequence[Block]) -> str:
+    return " and ".join(block.name for block in blocks)
+
+
+def _eps(under_test: LayerUnderTest) -> Iterator[FittedFault]:
+    expected = under_test.config.layer_norm_eps
+    usual = tuple(value for value in USUAL_EPS if value != expected)
+    for blocks in _each_and_both(under_test):
+
+        def at(eps: float, blocks: Sequence[Block] = blocks) -> Fault:
+            wrong = {block.norm.name: eps for block in blocks}
             return Fault(
                 eps_detail(eps, expected),
-                f"{blocks[0]}.norm",
+                blocks[0].norm.writes,
                 lambda layer: replace(layer, eps={**layer.eps, **wrong}),
             )
 
-        yield Family(at, usual, lambda eps: 0 <= eps <= 1)
+        yield FittedFault(at, usual, lambda eps: 0 <= eps <= 1)
 
 
 def _activations(other_gelu: bool) -> Suspects:
-    def suspects(scene: Scene) -> Iterator[Fault]:
-        expected = scene.config.hidden_act
+    def suspects(under_test: LayerUnderTest) -> Iterator[Fault]:
+        expected = under_test.config.hidden_act
         for name, words in _ACTIVATION_NAMES.items():
             if name != expected and other_gelu == (name.startswith("gelu") and expected.startswith("gelu")):
 
@@ -88,16 +97,14 @@ def _activations(other_gelu: bool) -> Suspects:
     return suspects
 
 
-def _norm_order(_: Scene) -> Iterator[Fault]:
-    for blocks in reversed(_BLOCKS):
-        site = "attention.query" if "attention" in blocks else "ffn.preactivation"
-        yield Fault(
-            f"The norm comes before the {' and '.join(blocks)} branch (pre-norm)", site, pre_norm(blocks)
-        )
+def _norm_order(under_test: LayerUnderTest) -> Iterator[Fault]:
+    for blocks in reversed(_each_and_both(under_test)):
+        detail = f"The norm comes before the {_names(blocks)} branch (pre-norm)"
+        yield Fault(detail, blocks[0].inputs[0].writes, pre_norm([block.name for block in blocks]))
 
 
-def _attention_scale(scene: Scene) -> Iterator[Family]:
-    size, hidden = scene.head_size, scene.config.hidden_size
+def _attention_scale(under_test: LayerUnderTest) -> Iterator[FittedFault]:
+    size, hidden = under_test.head_size, under_test.config.hidden_size
     names = {
         1 / math.sqrt(hidden): "1/sqrt(H)",
         2 / math.sqrt(size): "2/sqrt(d)",
@@ -111,7 +118,7 @@ def _attention_scale(scene: Scene) -> Iterator[Family]:
         return Fault(detail, "attention.context", lambda layer: replace(layer, scale=scale))
 
     # A scale near zero is attention that ignores its scores, which is some other fault.
-    yield Family(at, tuple(reversed(names)), lambda scale: scale > 0.1 / hidden)
+    yield FittedFault(at, tuple(reversed(names)), lambda scale: scale > 0.1 / hidden)
 
 
 def _mask(*variants: tuple[str, float, float], padded_only: bool = False) -> Suspects:
@@ -121,39 +128,39 @@ def _mask(*variants: tuple[str, float, float], padded_only: bool = False) -> Sus
     ]
 
 
-def _residual_missing(_: Scene) -> Iterator[Fault]:
-    for blocks in _BLOCKS:
-        skips = [f"{block}.skip" for block in blocks]
+def _residual_missing(under_test: LayerUnderTest) -> Iterator[Fault]:
+    for blocks in _each_and_both(under_test):
+        skips = [block.skip for block in blocks]
 
         def edit(layer: Layer, skips: Sequence[str] = skips) -> Layer:
             return changed(BACKWARD, skips, np.zeros_like)(changed(FORWARD, skips, np.zeros_like)(layer))
 
-        yield Fault(
-            f"The skip connection around the {' and '.join(blocks)} branch is missing", skips[0], edit
-        )
+        yield Fault(f"The skip connection around the {_names(blocks)} branch is missing", skips[0], edit)
 
 
 def gradient_detail(name: str, factor: float) -> str:
     return f"The gradient of {name} is {factor:.4g} times what it should be"
 
 
-def _gradient_scale(_: Scene) -> Iterator[Family]:
-    for site in BACKWARD_ORDER[1:-1]:
+def _gradient_scale(under_test: LayerUnderTest) -> Iterator[FittedFault]:
+    for site in under_test.architecture.backward_order[1:]:
 
         def at(factor: float, site: str = site) -> Fault:
             edit = changed(BACKWARD, [site], lambda gradient: gradient * factor)
             return Fault(gradient_detail(site, factor), site, edit, BACKWARD)
 
         # A gradient of zero is a cut in the graph, which is some other fault.
-        yield Family(at, (0.9,), lambda factor: abs(factor) > 1e-5)
+        yield FittedFault(at, (0.9,), lambda factor: abs(factor) > 1e-5)
 
 
-def _tf32(_: Scene) -> Fault:
-    edit = narrowed((*DENSE, "scores", "context"), ("left", "right"), lambda value: keep_mantissa(value, 10))
+def _tf32(under_test: LayerUnderTest) -> Fault:
+    edit = narrowed(
+        forward_products(under_test.architecture), ("left", "right"), lambda value: keep_mantissa(value, 10)
+    )
     return Fault("Products use TF32", "attention.query", edit)
 
 
-def _dropout(_: Scene) -> Fault:
+def _dropout(_: LayerUnderTest) -> Fault:
     def drop(value: Array) -> Array:
         return value * (draws.uniform(0, "dropout", value.shape) >= 0.1) / 0.9
 
@@ -162,67 +169,71 @@ def _dropout(_: Scene) -> Fault:
     )
 
 
-def _nan(_: Scene) -> Fault:
+def _nan(_: LayerUnderTest) -> Fault:
     def spoil(value: Array) -> Array:
         return np.where(np.arange(value.shape[1]) == 0, np.float32(np.nan), value)
 
     return Fault("One feature is NaN", "attention.context", changed(FORWARD, ["attention.context"], spoil))
 
 
-def _not_replayed(_: Scene) -> tuple[()]:
+def _not_replayed(_: LayerUnderTest) -> tuple[()]:
     """For the faults that `signatures` recognises, since no replay could repeat them exactly."""
     return ()
 
 
 KNOWN = {
-    "layernorm-eps": Known(
+    "layernorm-eps": KnownFault(
         "Pass config.layer_norm_eps to every LayerNorm; the frameworks' default is 1e-5", _eps
     ),
-    "gelu-variant": Known(
+    "gelu-variant": KnownFault(
         'Set gelu\'s approximate argument to match: "gelu" is erf in Hugging Face, tanh in MLPerf',
         _activations(other_gelu=True),
     ),
-    "activation": Known(
+    "activation": KnownFault(
         "Apply config.hidden_act between the two feed-forward products", _activations(other_gelu=False)
     ),
-    "norm-order": Known("Compute LayerNorm(x + f(x)): turn off norm_first or normalize_before", _norm_order),
-    "reduced-precision": Known(
+    "norm-order": KnownFault(
+        "Compute LayerNorm(x + f(x)): turn off norm_first or normalize_before", _norm_order
+    ),
+    "reduced-precision": KnownFault(
         "Turn off TF32 and autocast, and remove casts to half precision", _not_replayed, _tf32
     ),
-    "weight-transposed": Known(
+    "weight-transposed": KnownFault(
         "PyTorch stores a Linear's weight as [out, in] and Paddle as [in, out]", weight_faults.transposed
     ),
-    "qkv-layout": Known(
+    "qkv-layout": KnownFault(
         "Split the projection in the order of its rows: all of Q, then K, then V", weight_faults.qkv_layout
     ),
-    "attention-scale": Known("Divide the scores once by the square root of the head size", _attention_scale),
-    "mask-inverted": Known(
+    "attention-scale": KnownFault(
+        "Divide the scores once by the square root of the head size", _attention_scale
+    ),
+    "mask-inverted": KnownFault(
         "Hide the positions where the mask is 0; if the model wants true for padding, give --mask padding",
         _mask(("Attention goes to the padding, and the real tokens are hidden", HIDDEN, 0), padded_only=True),
     ),
-    "mask-added": Known(
+    "mask-added": KnownFault(
         "Add (1 - mask) * -10000 to the scores; if the model wants an additive mask, give --mask additive",
         _mask(("The 1/0 mask is added to the scores", 1, 0), ("1 - mask is added to the scores", 0, 1)),
     ),
-    "mask-ignored": Known(
+    "mask-ignored": KnownFault(
         "Pass the mask down to every layer's attention", _mask(("Padding is attended to", 0, 0))
     ),
-    "residual-missing": Known("Add the branch's input to its output before the norm", _residual_missing),
-    "bias-missing": Known(
+    "residual-missing": KnownFault("Add the branch's input to its output before the norm", _residual_missing),
+    "bias-missing": KnownFault(
         "Give every Linear and LayerNorm its bias, and load it; beta is the bias", weight_faults.bias_missing
     ),
-    "weights-not-loaded": Known(
+    "weights-not-loaded": KnownFault(
         "Load after initialising, check for missing keys, and compute with the parameters, not copies",
         weight_faults.not_loaded,
         weight_faults.fresh_weights,
     ),
-    "dropout-active": Known(
+    "dropout-active": KnownFault(
         "Pass training=self.training to dropout, and call eval() on every module", _not_replayed, _dropout
     ),
-    "gradient-scale": Known(
+    "gradient-scale": KnownFault(
         "Check the factor in the custom backward, such as dropout's 1 / (1 - p)", _gradient_scale
     ),
-    "non-finite": Known(
+    "non-finite": KnownFault(
         "Look for a mask value or a sum beyond the dtype's range, 0 * inf, or a division by zero",
         _not_replayed,
         _nan,

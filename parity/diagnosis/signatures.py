@@ -5,54 +5,58 @@ from functools import partial
 
 import numpy as np
 
+from bert_parity.fixtures.model.architecture import Architecture
+from bert_parity.fixtures.model.precision import BFLOAT16, FLOAT16
 from bert_parity.parity.core.arrays import Array, keep_mantissa, round_to
 from bert_parity.parity.core.comparison import root_mean_square
-from bert_parity.parity.core.tensors import FORWARD, FORWARD_ORDER, Key
-from bert_parity.parity.diagnosis.edits import DENSE, RESULT_OF, Edit, Fault, changed, narrowed
-from bert_parity.parity.diagnosis.replay import Evidence, Placed
+from bert_parity.parity.core.tensors import FORWARD, Key
+from bert_parity.parity.diagnosis.edits import Edit, Fault, changed, forward_products, narrowed
+from bert_parity.parity.diagnosis.evidence import Evidence, PlacedFault
 
 # Errors from rounding to nearest are as good as random: an unrelated error correlates with them by about
 # 1 / sqrt(elements), while roundings in a row share only the early ones with a replay. Cutting digits off
 # also shrinks every value, which other faults do too, so there only a close match counts.
 _LOOSE_MATCH, _CLOSE_MATCH = 0.35, 0.95
 _FORMATS: dict[str, tuple[Callable[[Array], Array], float]] = {
-    "10 bits of mantissa (TF32 or float16)": (partial(round_to, dtype="float16"), _LOOSE_MATCH),
-    "7 bits of mantissa (bfloat16)": (partial(round_to, dtype="bfloat16"), _LOOSE_MATCH),
+    "10 bits of mantissa (TF32 or float16)": (partial(round_to, precision=FLOAT16), _LOOSE_MATCH),
+    "7 bits of mantissa (bfloat16)": (partial(round_to, precision=BFLOAT16), _LOOSE_MATCH),
     "10 bits of mantissa, cut off (TF32)": (partial(keep_mantissa, bits=10, truncate=True), _CLOSE_MATCH),
     "7 bits of mantissa, cut off (bfloat16)": (partial(keep_mantissa, bits=7, truncate=True), _CLOSE_MATCH),
 }
-_FORWARD_PRODUCTS = {module: RESULT_OF[module] for module in DENSE} | dict.fromkeys(
-    ("scores", "context"), "attention.context"
-)
 _BACKWARD_PRODUCTS = ("dx", "dw", "dv", "dp", "dq", "dk")
 _OPERANDS = ("left", "right")
 _LARGEST_ROUNDING = 0.05
 _FEWEST_ELEMENTS = 1000
 
 
-def rounding_suspects(key: Key) -> Iterator[tuple[Fault, float]]:
-    """Each with the correlation that it needs."""
+def rounding_suspects(architecture: Architecture, key: Key) -> Iterator[tuple[Fault, float]]:
+    """Roundings that could have spoilt this tensor, each with the correlation that would prove it."""
     for words, (narrow, needed) in _FORMATS.items():
-        for what, site, edit in _places_to_round(key, narrow):
+        for what, site, edit in _places_to_round(architecture, key, narrow):
             yield Fault(f"Only {words} are kept in {what}", site, edit, key.direction), needed
 
 
-def _places_to_round(key: Key, narrow: Callable[[Array], Array]) -> Iterator[tuple[str, str, Edit]]:
+def _places_to_round(
+    architecture: Architecture, key: Key, narrow: Callable[[Array], Array]
+) -> Iterator[tuple[str, str, Edit]]:
     if key.direction == FORWARD:
-        for product, site in _FORWARD_PRODUCTS.items():
+        for product, site in forward_products(architecture).items():
             for parts in (_OPERANDS, *zip(_OPERANDS)):
                 yield f"the {product} product", site, narrowed([product], parts, narrow)
         yield "the scores", "attention.context", narrowed(["scores"], ["result"], narrow)
-        for site in FORWARD_ORDER[2:-2]:
+        for site in architecture.forward_order[1:]:
             yield site, site, changed(FORWARD, [site], narrow)
-    products = tuple(_FORWARD_PRODUCTS) if key.direction == FORWARD else _BACKWARD_PRODUCTS
+    products = tuple(forward_products(architecture)) if key.direction == FORWARD else _BACKWARD_PRODUCTS
     yield "the products", key.name, narrowed(products, _OPERANDS, narrow)
     yield "the products and their results", key.name, narrowed(products, (*_OPERANDS, "result"), narrow)
 
 
 def matching_rounding(
-    evidence: Evidence, accepted: Sequence[Placed], key: Key, suspects: Iterator[tuple[Placed, float]]
-) -> Placed | None:
+    evidence: Evidence,
+    accepted: Sequence[PlacedFault],
+    key: Key,
+    suspects: Iterator[tuple[PlacedFault, float]],
+) -> PlacedFault | None:
     """The rounding whose errors are those of the target, in size and element by element."""
     error = evidence.residual(accepted, key)
     size = root_mean_square(error)
@@ -75,15 +79,15 @@ def matching_rounding(
     return best
 
 
-def matching_dropout(evidence: Evidence, accepted: Sequence[Placed], key: Key) -> Placed | None:
+def matching_dropout(evidence: Evidence, accepted: Sequence[PlacedFault], key: Key) -> PlacedFault | None:
     """Dropout with a mask read off the target: some elements are zero, and the rest larger by 1 / (1 - p)."""
     site = key.name.replace(".residual", ".projection")
     if key.direction != FORWARD or not np.isfinite(evidence.seen[key]).all():
         return None
 
-    def multiplied(factor: Array | float, detail: str = "") -> Placed:
+    def multiplied(factor: Array | float, detail: str = "") -> PlacedFault:
         edit = changed(FORWARD, [site], lambda value: value * factor)
-        return Placed("dropout-active", Fault(detail, site, edit), (key.layer,))
+        return PlacedFault("dropout-active", Fault(detail, site, edit), (key.layer,))
 
     found = evidence.residual([*accepted, multiplied(0.0)], key)
     expected = found - evidence.residual(accepted, key)

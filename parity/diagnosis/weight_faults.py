@@ -1,4 +1,4 @@
-"""Known faults that amount to using the wrong weights."""
+"""KnownFault faults that amount to using the wrong weights."""
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
@@ -7,11 +7,10 @@ from functools import partial
 
 import numpy as np
 
+from bert_parity.fixtures.model.architecture import Architecture, Kind, Role, parameters_of
 from bert_parity.fixtures.scenarios import draws
 from bert_parity.parity.core.arrays import Array
-from bert_parity.parity.diagnosis.edits import DENSE, RESULT_OF, Fault, Scene, in_weights
-from bert_parity.parity.oracle.layer import PROJECTIONS
-from bert_parity.parity.oracle.model import NORMS
+from bert_parity.parity.diagnosis.edits import Fault, LayerUnderTest, in_weights
 
 Weights = Mapping[str, Array]
 
@@ -23,20 +22,23 @@ _NORM_MIX_UPS: dict[str, dict[str, str | None]] = {
 }
 
 
-def transposed(scene: Scene) -> Iterator[Fault]:
-    square = DENSE if scene.config.hidden_size == scene.config.intermediate_size else DENSE[:4]
-    for modules in (*zip(square), PROJECTIONS, square):
-        names = [f"{module}.weight" for module in modules]
-        yield in_weights(_say(names, "transposed"), RESULT_OF[modules[0]], partial(_transpose, names))
-    for module in DENSE[len(square) :]:
+def transposed(under_test: LayerUnderTest) -> Iterator[Fault]:
+    architecture = under_test.architecture
+    dense, shapes = architecture.layer_roles_of(Kind.DENSE), architecture.layer_shapes(under_test.config)
+    square = [role for role in dense if len(set(shapes[role.weight])) == 1]
+    for roles in (*zip(square), architecture.attention.inputs, square):
+        names = [role.weight for role in roles]
+        yield in_weights(_say(names, "transposed"), roles[0].writes, partial(_transpose, names))
+    for role in (role for role in dense if role not in square):
         for rewrite in (_transpose, _reshape):
-            detail = f"{module}.weight was reshaped where it had to be transposed"
-            yield in_weights(detail, RESULT_OF[module], partial(rewrite, [f"{module}.weight"]))
+            detail = f"{role.weight} was reshaped where it had to be transposed"
+            yield in_weights(detail, role.writes, partial(rewrite, [role.weight]))
 
 
-def qkv_layout(scene: Scene) -> Iterator[Fault]:
-    heads = scene.config.num_attention_heads
-    rows = np.arange(3 * scene.config.hidden_size).reshape(3, -1)
+def qkv_layout(under_test: LayerUnderTest) -> Iterator[Fault]:
+    heads, roles = under_test.config.num_attention_heads, under_test.architecture.attention.inputs
+    qkv = [role.name for role in roles]
+    rows = np.arange(3 * under_test.config.hidden_size).reshape(3, -1)
     # For each mistake, the rows of the stacked weights that end up in Q, in K and in V.
     orders = {}
     for read, stored, shape in (
@@ -46,46 +48,56 @@ def qkv_layout(scene: Scene) -> Iterator[Fault]:
         detail = f"Q, K and V are read as [{read}, d] from weights laid out as [{stored}, d]"
         orders[detail] = rows.reshape(shape).swapaxes(0, 1).reshape(3, -1)
     for order in itertools.permutations(range(3)):
-        moved = [name for position, name in enumerate(PROJECTIONS) if order[position] != position]
-        rotated = f"Q, K and V are in the order {listed([PROJECTIONS[index] for index in order])}"
+        moved = [name for position, name in enumerate(qkv) if order[position] != position]
+        rotated = f"Q, K and V are in the order {listed([qkv[index] for index in order])}"
         orders[_say(moved, "swapped") if len(moved) == 2 else rotated] = rows[list(order)]
     for kinds in (("weight", "bias"), ("weight",), ("bias",)):
         for detail, picked in orders.items():
             if (changes := (picked != rows).any(axis=1)).any():
-                site = RESULT_OF[PROJECTIONS[int(changes.argmax())]]
+                site = roles[int(changes.argmax())].writes
                 only = "" if len(kinds) == 2 else f", in the {kinds[0]} only"
-                yield in_weights(detail + only, site, partial(_pick_rows, kinds, picked))
+                yield in_weights(detail + only, site, partial(_pick_rows, qkv, kinds, picked))
 
 
-def bias_missing(_: Scene) -> Iterator[Fault]:
-    singly = sorted(RESULT_OF, key=lambda module: module != "ffn_in")
-    for modules in (*zip(singly), PROJECTIONS, DENSE[:4], DENSE[4:], DENSE, NORMS, tuple(RESULT_OF)):
-        names = [f"{module}.bias" for module in modules]
-        yield in_weights(_say(names, "left out"), RESULT_OF[modules[0]], partial(_zero, names))
-    for norms in (*zip(NORMS), NORMS):
-        owner = norms[0] if len(norms) == 1 else "Each norm"
+def bias_missing(under_test: LayerUnderTest) -> Iterator[Fault]:
+    architecture = under_test.architecture
+    every, norms = architecture.layer_roles, architecture.layer_roles_of(Kind.NORM)
+    # The first suspect is the one that `blind-spots` plants.
+    singly = sorted(every, key=lambda role: role not in architecture.feed_forward.inputs)
+    for roles in (*zip(singly), *_dense_groups(architecture), norms, every):
+        names = [role.bias for role in roles]
+        yield in_weights(_say(names, "left out"), roles[0].writes, partial(_zero, names))
+    for roles in (*zip(norms), norms):
+        owner = roles[0].name if len(roles) == 1 else "Each norm"
         for words, sources in _NORM_MIX_UPS.items():
-            yield in_weights(f"{owner}'s {words}", RESULT_OF[norms[0]], partial(_mix_up, norms, sources))
+            mix_up = partial(_mix_up, [role.name for role in roles], sources)
+            yield in_weights(f"{owner}'s {words}", roles[0].writes, mix_up)
 
 
-def not_loaded(scene: Scene) -> Iterator[Fault]:
+def not_loaded(under_test: LayerUnderTest) -> Iterator[Fault]:
     """Only with a dense weight: a norm or a bias at its initial value cannot be told from a missing one."""
-    groups = [sorted(scene.unused)]
-    for modules in (*zip(DENSE), PROJECTIONS, DENSE[:4], DENSE[4:], DENSE, tuple(RESULT_OF)):
-        for kinds in (["weight"], ["weight", "bias"]):
-            groups.append([f"{module}.{kind}" for module in modules for kind in kinds])
+    architecture, initial = under_test.architecture, under_test.initial
+    dense, groups = architecture.layer_roles_of(Kind.DENSE), [sorted(under_test.unused)]
+    for roles in (*zip(dense), *_dense_groups(architecture), architecture.layer_roles):
+        groups += [[role.weight for role in roles], list(parameters_of(roles))]
     for names in groups:
-        dense = [module for module in DENSE if f"{module}.weight" in names]
-        if dense and scene.initial.keys() >= set(names):
-            detail = f"The model computes with initial values for {listed(dense)}, not the loaded ones"
-            fault = in_weights(detail, RESULT_OF[dense[0]], partial(_restore, names, scene.initial))
-            yield replace(fault, rewrite=None)  # A conversion that does this is recognised in another way.
+        if (stale := [role for role in dense if role.weight in names]) and initial.keys() >= set(names):
+            modules = listed([role.name for role in stale])
+            detail = f"The model computes with initial values for {modules}, not the loaded ones"
+            fault = in_weights(detail, stale[0].writes, partial(_restore, names, initial))
+            yield replace(fault, rewrite=None)  # `conversion` finds this in the loaded weights by itself.
 
 
-def fresh_weights(scene: Scene) -> Fault:
-    size = scene.config.hidden_size
+def _dense_groups(architecture: Architecture) -> list[Sequence[Role]]:
+    """Dense modules that one line of code could get wrong together."""
+    by_block = ((*block.inputs, block.projection) for block in architecture.blocks)
+    return [architecture.attention.inputs, *by_block, architecture.layer_roles_of(Kind.DENSE)]
+
+
+def fresh_weights(under_test: LayerUnderTest) -> Fault:
+    size = under_test.config.hidden_size
     initial = {"attention_output.weight": draws.normal(0, "initial", (size, size), 0.02)}
-    return next(not_loaded(replace(scene, initial=initial)))
+    return next(not_loaded(replace(under_test, initial=initial)))
 
 
 def listed(names: Sequence[str]) -> str:
@@ -112,10 +124,12 @@ def _restore(names: Sequence[str], initial: Weights, weights: Weights) -> dict[s
     return {name: initial[name].astype(weights[name].dtype) for name in names}
 
 
-def _pick_rows(kinds: Sequence[str], picked: np.ndarray, weights: Weights) -> dict[str, Array]:
+def _pick_rows(
+    qkv: Sequence[str], kinds: Sequence[str], picked: np.ndarray, weights: Weights
+) -> dict[str, Array]:
     result: dict[str, Array] = {}
     for kind in kinds:
-        names = [f"{module}.{kind}" for module in PROJECTIONS]
+        names = [f"{module}.{kind}" for module in qkv]
         result.update(zip(names, np.concatenate([weights[name] for name in names])[picked], strict=True))
     return result
 

@@ -1,4 +1,4 @@
-"""The two ways in which the oracle can count: exactly, and as an honest implementation would."""
+"""The oracle's two kinds of arithmetic: exact, and rounded as in a correct implementation."""
 
 import math
 from functools import cache
@@ -6,8 +6,9 @@ from types import ModuleType
 
 import numpy as np
 
+from bert_parity.fixtures.model.precision import FLOAT32, Precision
 from bert_parity.fixtures.scenarios import draws
-from bert_parity.parity.core.arrays import Array, cast, module_of, round_to, unit_roundoff
+from bert_parity.parity.core.arrays import Array, module_of, round_to
 
 # Adding n terms of random sign one after another, the worst order in real use, leaves a relative error
 # of about this many unit roundoffs times sqrt(n).
@@ -72,12 +73,12 @@ class Honest(Exact):
 
     dtype = np.float32
 
-    def __init__(self, tested: str) -> None:
-        self._tested = tested
+    def __init__(self, precision: Precision) -> None:
+        self._precision = precision
         self._offset = 0
 
     def rounded(self, value: Array) -> Array:
-        return round_to(value, self._tested)
+        return round_to(value, self._precision)
 
     def product(self, site: str, left: Array, right: Array) -> Array:
         terms = left.shape[-1]
@@ -91,16 +92,16 @@ class Honest(Exact):
 
     def totals(self, rows: np.ndarray, groups: np.ndarray) -> np.ndarray:
         # Frameworks add into an embedding table's gradient in its own dtype.
-        return super().totals(cast(rows, self._tested), groups).astype(self.dtype)
+        return super().totals(self._precision.store(rows), groups).astype(self.dtype)
 
     def step(self, value: Array) -> Array:
         # Rounding can put a value this close to zero on either side, and one run would rarely show that.
         xp = module_of(value)
-        doubtful = abs(value) < min(128 * unit_roundoff(self._tested), 2**-10) * abs(value).mean()
+        doubtful = abs(value) < min(128 * self._precision.unit_roundoff, 2**-10) * abs(value).mean()
         return xp.where(doubtful, np.float32(0.5), super().step(value))
 
     def rebuilt(self, probabilities: Array, scores: Array, terms: int) -> Array:
-        if self._tested != "float32":
+        if self._precision.is_narrow:
             return probabilities
         # The scores round anew, as if summed in another order, but keep the forward pass's log-sum-exp.
         # Where they are large, the rows then no longer quite sum to 1.
@@ -108,7 +109,7 @@ class Honest(Exact):
         return probabilities + probabilities * drift
 
     def erf(self, value: Array) -> Array:
-        if self._tested != "float32":
+        if self._precision.is_narrow:
             return super().erf(value)
         xp = module_of(value)
         t, polynomial = 1 / (1 + _ERF_SCALE * abs(value)), xp.zeros_like(value)
@@ -117,13 +118,13 @@ class Honest(Exact):
         return xp.sign(value) * (1 - polynomial * xp.exp(-value * value))
 
     def _accumulated(self, sums: Array, roundoffs: float) -> Array:
-        if self._tested != "float32":
+        if self._precision.is_narrow:
             return self.rounded(sums)
         xp = module_of(sums)
         self._offset = (self._offset + 40499) % _NOISE_LENGTH
         pattern = _noise(xp)[self._offset : self._offset + min(sums.size, _NOISE_LENGTH)]
         noise = xp.tile(pattern, -(-sums.size // _NOISE_LENGTH))[: sums.size].reshape(sums.shape)
-        return sums + sums * noise * np.float32(roundoffs * unit_roundoff("float32"))
+        return sums + sums * noise * np.float32(roundoffs * FLOAT32.unit_roundoff)
 
 
 @cache

@@ -8,7 +8,9 @@ The tokens of all sequences are the rows of one [tokens, width] array.
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
+from bert_parity.fixtures.model.architecture import Architecture, Block, Role
 from bert_parity.parity.core.arrays import Array, module_of
 from bert_parity.parity.core.tensors import BACKWARD, FORWARD
 from bert_parity.parity.oracle.activations import ACTIVATIONS
@@ -17,8 +19,8 @@ from bert_parity.parity.oracle.arithmetic import Exact
 # Called with each tensor's direction, name and value. The computation goes on with what it returns.
 Tap = Callable[[str, str, Array], Array]
 Saved = dict[str, Array]
-
-PROJECTIONS = ("query", "key", "value")
+# The part of a block between its input modules and its projection, or the backward pass of that.
+Inner = Callable[..., Any]
 
 
 def untapped(direction: str, name: str, value: Array) -> Array:
@@ -30,8 +32,7 @@ class Masks:
     """A layer's dropout: true where an element is kept, and the factor on those."""
 
     attention: Sequence[Array]  # For each sequence, [heads, queries, keys].
-    attention_output: Array
-    ffn_output: Array
+    branches: Mapping[str, Array]  # For each block's dropout site, [tokens, width].
     scale: float
 
 
@@ -41,11 +42,12 @@ class Layer:
     Attributes:
         weights: Under their canonical short names, with dense weights as [out, in].
         lengths: The rows of each sequence.
-        eps: Of "attention_norm" and of "ffn_norm".
+        eps: Of each norm, by its role's name.
         scale: The factor on attention scores.
         key_bias: For each row, what is added to the scores that it gets as a key.
     """
 
+    architecture: Architecture
     weights: Mapping[str, Array]
     lengths: Sequence[int]
     heads: int
@@ -60,43 +62,42 @@ class Layer:
     def forward(self, x: Array) -> tuple[Array, Saved]:
         """The output, and what `backward` needs."""
         saved: Saved = {}
-        x = self._note("input", x)
-        a = self.sublayer("attention", self.attention, x, saved)
-        return self._note("output", self.sublayer("ffn", self.feed_forward, a, saved)), saved
+        a = self.block(self.architecture.attention, self.attend, self._tap_value("input", x), saved)
+        y = self.block(self.architecture.feed_forward, self.activate, a, saved)
+        return self._tap_value("output", y), saved
 
-    def sublayer(self, block: str, branch: Callable[[Array, Saved], Array], x: Array, saved: Saved) -> Array:
-        total = self._note(f"{block}.residual", self.add(block, x, branch(x, saved)))
-        return self._note(f"{block}.norm", self.norm(f"{block}_norm", total, saved))
+    def block(self, block: Block, inner: Inner, x: Array, saved: Saved) -> Array:
+        return self.norm(block.norm, self.add(block, x, self.branch(block, inner, x, saved)), saved)
 
-    def add(self, block: str, x: Array, branch: Array) -> Array:
-        projection = self._note(f"{block}.projection", self._drop(f"{block}_output", branch))
-        return self.arithmetic.rounded(self._note(f"{block}.skip", x) + projection)
+    def branch(self, block: Block, inner: Inner, x: Array, saved: Saved) -> Array:
+        inputs = [self._tap_value(role.writes, self._dense(role, x, saved)) for role in block.inputs]
+        saved.update(zip((role.writes for role in block.inputs), inputs, strict=True))
+        return self._dense(block.projection, self._tap_value(block.projection.reads, inner(*inputs)), saved)
 
-    def attention(self, x: Array, saved: Saved) -> Array:
-        q, k, v = (self._note(f"attention.{name}", self._dense(name, x, saved)) for name in PROJECTIONS)
-        context = module_of(x).empty_like(v)
+    def add(self, block: Block, x: Array, branch: Array) -> Array:
+        projection = self._tap_value(block.projection.writes, self._drop(block, branch))
+        return self.arithmetic.rounded(self._tap_value(block.skip, x) + projection)
+
+    def attend(self, q: Array, k: Array, v: Array) -> Array:
+        context = module_of(v).empty_like(v)
         for sequence, rows in self._sequences():
             weights = self._drop_attention(sequence, self._probabilities(self._scores(q, k, rows), rows))
             context[rows] = self._join(self.arithmetic.product("context", weights, self._split(v[rows])))
-        saved.update(q=q, k=k, v=v)
-        return self._dense("attention_output", self._note("attention.context", context), saved)
+        return context
 
-    def feed_forward(self, x: Array, saved: Saved) -> Array:
-        saved["preactivation"] = z = self._note("ffn.preactivation", self._dense("ffn_in", x, saved))
-        activated = self.arithmetic.rounded(ACTIVATIONS[self.activation].value(z, self.arithmetic))
-        return self._dense("ffn_out", self._note("ffn.activation", activated), saved)
+    def activate(self, z: Array) -> Array:
+        return self.arithmetic.rounded(ACTIVATIONS[self.activation].value(z, self.arithmetic))
 
-    def norm(self, module: str, x: Array, saved: Saved) -> Array:
-        saved[module] = x
-        unit, _ = standardise(x, self.eps[module])
-        return self.arithmetic.rounded(
-            unit * self.weights[f"{module}.weight"] + self.weights[f"{module}.bias"]
-        )
+    def norm(self, role: Role, x: Array, saved: Saved) -> Array:
+        saved[role.name] = x = self._tap_value(role.reads, x)
+        unit, _ = standardise(x, self.eps[role.name])
+        y = self.arithmetic.rounded(unit * self.weights[role.weight] + self.weights[role.bias])
+        return self._tap_value(role.writes, y)
 
-    def _dense(self, module: str, x: Array, saved: Saved) -> Array:
-        saved[module] = x
-        product = self.arithmetic.product(module, x, self.weights[f"{module}.weight"].T)
-        return self.arithmetic.rounded(product + self.weights[f"{module}.bias"])
+    def _dense(self, role: Role, x: Array, saved: Saved) -> Array:
+        saved[role.name] = x
+        product = self.arithmetic.product(role.name, x, self.weights[role.weight].T)
+        return self.arithmetic.rounded(product + self.weights[role.bias])
 
     def _scores(self, q: Array, k: Array, rows: slice) -> Array:
         """Q Kᵀ / √d for one sequence: [heads, queries, keys]."""
@@ -113,23 +114,26 @@ class Layer:
 
     def backward(self, saved: Saved, dy: Array) -> Array:
         """The input's gradient. The parameters' gradients go to the tap."""
-        da = self._sublayer_backward("ffn", self._feed_forward_backward, self._back("output", dy), saved)
-        return self._back("input", self._sublayer_backward("attention", self._attention_backward, da, saved))
+        dy = self._tap_gradient("output", dy)
+        da = self._block_backward(self.architecture.feed_forward, self._activate_backward, dy, saved)
+        dx = self._block_backward(self.architecture.attention, self._attend_backward, da, saved)
+        return self._tap_gradient("input", dx)
 
-    def _sublayer_backward(
-        self, block: str, branch: Callable[[Array, Saved], Array], dy: Array, saved: Saved
-    ) -> Array:
-        dy = self._back(f"{block}.norm", dy)
-        dtotal = self._back(f"{block}.residual", self._norm_backward(f"{block}_norm", dy, saved))
-        dprojection = self._drop(f"{block}_output", self._back(f"{block}.projection", dtotal))
-        dbranch = self._back(f"{block}.branch", branch(dprojection, saved))
-        return self.arithmetic.rounded(self._back(f"{block}.skip", dtotal) + dbranch)
+    def _block_backward(self, block: Block, inner: Inner, dy: Array, saved: Saved) -> Array:
+        tap, rounded, projection = self._tap_gradient, self.arithmetic.rounded, block.projection
+        dtotal = tap(block.residual, self._norm_backward(block.norm, tap(block.norm.writes, dy), saved))
+        dprojection = self._drop(block, tap(projection.writes, dtotal))
+        dinner = tap(projection.reads, self._dense_backward(projection, dprojection, saved))
+        dinputs = inner(dinner, saved[projection.name], *(saved[role.writes] for role in block.inputs))
+        dbranch = 0
+        for role, gradient in zip(block.inputs, dinputs, strict=True):
+            dbranch = rounded(dbranch + self._dense_backward(role, tap(role.writes, gradient), saved))
+        dbranch = tap(block.branch, dbranch)
+        return rounded(tap(block.skip, dtotal) + dbranch)
 
-    def _attention_backward(self, dy: Array, saved: Saved) -> Array:
+    def _attend_backward(self, dcontext: Array, context: Array, q: Array, k: Array, v: Array) -> list[Array]:
         product, rounded = self.arithmetic.product, self.arithmetic.rounded
-        dcontext = self._back("attention.context", self._dense_backward("attention_output", dy, saved))
-        q, k, v, context = saved["q"], saved["k"], saved["v"], saved["attention_output"]
-        dq, dk, dv = (module_of(dy).empty_like(dcontext) for _ in PROJECTIONS)
+        dq, dk, dv = (module_of(dcontext).empty_like(dcontext) for _ in range(3))
         for sequence, rows in self._sequences():
             scores, dout = self._scores(q, k, rows), self._split(dcontext[rows])
             p = self.arithmetic.rebuilt(self._probabilities(scores, rows), scores, dout.shape[-1])
@@ -137,37 +141,29 @@ class Layer:
             dp = self._drop_attention(sequence, product("dp", dout, self._split(v[rows]).swapaxes(1, 2)))
             # Softmax's Jacobian needs the row sums of P * dP, which are those of O * dO.
             mean = (self._split(context[rows]) * dout).sum(axis=-1, keepdims=True)
-            dscores = self._back("attention.scores", rounded(rounded(p * (dp - mean)) * self.scale))
+            dscores = self._tap_gradient("attention.scores", rounded(rounded(p * (dp - mean)) * self.scale))
             dq[rows] = self._join(product("dq", dscores, self._split(k[rows])))
             dk[rows] = self._join(product("dk", dscores.swapaxes(1, 2), self._split(q[rows])))
-        dx = 0
-        for name, gradient in zip(PROJECTIONS, (dq, dk, dv), strict=True):
-            dx = rounded(dx + self._dense_backward(name, self._back(f"attention.{name}", gradient), saved))
-        return dx
+        return [dq, dk, dv]
 
-    def _feed_forward_backward(self, dy: Array, saved: Saved) -> Array:
-        slope = ACTIVATIONS[self.activation].slope(saved["preactivation"], self.arithmetic)
-        dz = slope * self._back("ffn.activation", self._dense_backward("ffn_out", dy, saved))
-        return self._dense_backward(
-            "ffn_in", self._back("ffn.preactivation", self.arithmetic.rounded(dz)), saved
-        )
+    def _activate_backward(self, dactivation: Array, activation: Array, z: Array) -> list[Array]:
+        return [self.arithmetic.rounded(ACTIVATIONS[self.activation].slope(z, self.arithmetic) * dactivation)]
 
-    def _norm_backward(self, module: str, dy: Array, saved: Saved) -> Array:
-        unit, deviation = standardise(saved[module], self.eps[module])
-        self._back(f"{module}.weight", self.arithmetic.total(dy * unit))
-        self._back(f"{module}.bias", self.arithmetic.total(dy))
-        dunit = dy * self.weights[f"{module}.weight"]
-        return self.arithmetic.rounded(standardise_backward(dunit, unit, deviation))
+    def _norm_backward(self, role: Role, dy: Array, saved: Saved) -> Array:
+        unit, deviation = standardise(saved[role.name], self.eps[role.name])
+        self._tap_gradient(role.weight, self.arithmetic.total(dy * unit))
+        self._tap_gradient(role.bias, self.arithmetic.total(dy))
+        return self.arithmetic.rounded(standardise_backward(dy * self.weights[role.weight], unit, deviation))
 
-    def _dense_backward(self, module: str, dy: Array, saved: Saved) -> Array:
-        self._back(f"{module}.weight", self.arithmetic.product("dw", dy.T, saved[module]))
-        self._back(f"{module}.bias", self.arithmetic.total(dy))
-        return self.arithmetic.product("dx", dy, self.weights[f"{module}.weight"])
+    def _dense_backward(self, role: Role, dy: Array, saved: Saved) -> Array:
+        self._tap_gradient(role.weight, self.arithmetic.product("dw", dy.T, saved[role.name]))
+        self._tap_gradient(role.bias, self.arithmetic.total(dy))
+        return self.arithmetic.product("dx", dy, self.weights[role.weight])
 
-    def _drop(self, site: str, x: Array) -> Array:
+    def _drop(self, block: Block, x: Array) -> Array:
         if self.masks is None:
             return x
-        return self.arithmetic.rounded(x * getattr(self.masks, site) * self.masks.scale)
+        return self.arithmetic.rounded(x * self.masks.branches[block.dropout] * self.masks.scale)
 
     def _drop_attention(self, sequence: int, x: Array) -> Array:
         if self.masks is None:
@@ -188,10 +184,10 @@ class Layer:
     def _join(self, x: Array) -> Array:
         return x.swapaxes(0, 1).reshape(x.shape[1], -1)
 
-    def _note(self, name: str, value: Array) -> Array:
+    def _tap_value(self, name: str, value: Array) -> Array:
         return self.tap(FORWARD, name, value)
 
-    def _back(self, name: str, gradient: Array) -> Array:
+    def _tap_gradient(self, name: str, gradient: Array) -> Array:
         return self.tap(BACKWARD, name, gradient)
 
 

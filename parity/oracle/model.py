@@ -7,25 +7,26 @@ from types import ModuleType
 
 import numpy as np
 
+from bert_parity.fixtures.model.architecture import Role
+from bert_parity.fixtures.model.parameters import Weights
+from bert_parity.fixtures.model.precision import FLOAT32, Precision
 from bert_parity.fixtures.scenarios.fixture import Fixture
 from bert_parity.kernels.core import dropout
 from bert_parity.parity.core.arrays import Array, round_to, upload
-from bert_parity.parity.oracle.arithmetic import Honest
+from bert_parity.parity.oracle.arithmetic import Exact, Honest
 from bert_parity.parity.oracle.layer import Layer, Masks
-
-NORMS = ("attention_norm", "ffn_norm")
 
 
 @dataclass(frozen=True)
 class Oracle:
     """
     Attributes:
-        dtype: The tested one. Weights and inputs are rounded to it first, as they are for a target.
+        precision: The tested one. Weights and inputs are rounded to it first, as they are for a target.
         dropout: The probability at all three sites. The masks are those of `dropout_key`.
     """
 
     fixture: Fixture
-    dtype: str = "float32"
+    precision: Precision = FLOAT32
     dropout: float = 0.0
     dropout_key: int = 0
     xp: ModuleType = np
@@ -36,24 +37,30 @@ class Oracle:
 
     def given(self, array: np.ndarray) -> Array:
         """A host array as a target receives it, in float32."""
-        return round_to(upload(array, self.xp), self.dtype)
+        return round_to(upload(array, self.xp), self.precision)
 
     def real_rows(self, padded: np.ndarray) -> Array:
         mask = self.fixture.mask
         return self.given(padded.reshape(mask.size, -1) if mask.all() else padded[mask == 1])
+
+    def outer_parameters(self, role: Role, arithmetic: Exact, replaced: Weights | None = None) -> list[Array]:
+        """The weight and the bias of a module outside the layers. `replaced` is for the replay of faults."""
+        weights = {**self.fixture.outer_weights, **(replaced or {})}
+        return [self.given(weights[name]).astype(arithmetic.dtype) for name in role.parameters]
 
     def layer(self, index: int, sequences: Sequence[int] | None = None) -> Layer:
         """The exact layer, over the real rows of all sequences or of the ones given."""
         config, all_lengths = self.fixture.config, self.fixture.lengths
         chosen = range(len(all_lengths)) if sequences is None else sequences
         lengths = {int(sequence): int(all_lengths[sequence]) for sequence in chosen}
-        weights = self.fixture.layer_weights(index)
+        architecture, weights = self.fixture.architecture, self.fixture.layer_weights(index)
         return Layer(
+            architecture,
             {name: self.given(array).astype(np.float64) for name, array in weights.items()},
             list(lengths.values()),
             config.num_attention_heads,
             config.hidden_act,
-            dict.fromkeys(NORMS, config.layer_norm_eps),
+            {block.norm.name: config.layer_norm_eps for block in architecture.blocks},
             1 / math.sqrt(config.hidden_size // config.num_attention_heads),
             masks=self._masks(index, lengths) if self.dropout else None,
         )
@@ -61,7 +68,7 @@ class Oracle:
     def honest(self, layer: Layer) -> Layer:
         """The same layer, computed as a correct implementation in the tested dtype might."""
         weights = {name: array.astype(np.float32) for name, array in layer.weights.items()}
-        return replace(layer, weights=weights, arithmetic=Honest(self.dtype))
+        return replace(layer, weights=weights, arithmetic=Honest(self.precision))
 
     def output(self) -> Array:
         """The encoder's exact output on the real rows."""
@@ -87,4 +94,5 @@ class Oracle:
             dropout.attention_keep(key, site, p, sequence, heads, length, length, xp) if length else None
             for sequence, length in lengths.items()
         ]
-        return Masks(attention, hidden("attention_output"), hidden("ffn_output"), dropout.keep_scale(p))
+        branches = {block.dropout: hidden(block.dropout) for block in self.fixture.architecture.blocks}
+        return Masks(attention, branches, dropout.keep_scale(p))

@@ -23,7 +23,7 @@ from bert_parity.parity.core.results import (
 from bert_parity.parity.core.settings import Settings
 from bert_parity.parity.core.sizes import oracle_module, require_disk
 from bert_parity.parity.core.trace import Tensors
-from bert_parity.parity.diagnosis.search import diagnose
+from bert_parity.parity.diagnosis.diagnose import diagnose
 from bert_parity.parity.oracle.model import Oracle
 from bert_parity.parity.runners.pool import Outcome, Pool, Progress
 from bert_parity.parity.runners.recorder import RunFailure
@@ -88,7 +88,7 @@ def on_this_machine(settings: Settings) -> Settings:
 
 def oracle_for(fixture: Fixture, settings: Settings) -> Oracle:
     xp = oracle_module(fixture, settings.device)
-    return Oracle(fixture, settings.dtype, settings.dropout or 0.0, settings.dropout_key, xp)
+    return Oracle(fixture, settings.precision, settings.dropout or 0.0, settings.dropout_key, xp)
 
 
 def start_targets(

@@ -11,6 +11,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from bert_parity.fixtures.core.errors import InputError
+from bert_parity.fixtures.model.precision import PRECISIONS
 from bert_parity.fixtures.scenarios import draws
 from bert_parity.parity.core.arrays import Array, cast, round_to, upload
 from bert_parity.parity.core.settings import Settings
@@ -110,7 +111,9 @@ class Replacement(ABC):
 def for_oracle(given: Arrays, count: Exact, dtype: str, xp: ModuleType) -> dict[str, Array]:
     """Floats as the targets receive them, in the arithmetic's dtype. The others stay on the host."""
     return {
-        name: round_to(upload(array, xp), dtype).astype(count.dtype) if array.dtype.kind == "f" else array
+        name: round_to(upload(array, xp), PRECISIONS[dtype]).astype(count.dtype)
+        if array.dtype.kind == "f"
+        else array
         for name, array in given.items()
     }
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from bert_parity.fixtures.core.errors import InputError, first_line
-from bert_parity.parity.core.arrays import BFLOAT16
+from bert_parity.fixtures.model.precision import BFLOAT16
 from bert_parity.parity.core.results import ERROR, SKIPPED
 from bert_parity.parity.core.settings import Settings
 from bert_parity.parity.replacements.replacement import Arrays, Replacement, Trial
@@ -52,7 +52,8 @@ class Request:
 
 def save_arrays(path: Path, arrays: Arrays) -> None:
     stored: dict[str, Any] = {
-        name: array.astype(np.float32) if array.dtype == BFLOAT16 else array for name, array in arrays.items()
+        name: array.astype(np.float32) if array.dtype == BFLOAT16.stored else array
+        for name, array in arrays.items()
     }
     np.savez(path, **stored)
 

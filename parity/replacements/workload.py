@@ -138,7 +138,7 @@ def expectations(
 ) -> dict[str, Expected]:
     exact, honest = (
         subject.truth(for_oracle(given, count, settings.dtype, xp), count, settings)
-        for count in (Exact(), Honest(settings.dtype))
+        for count in (Exact(), Honest(settings.precision))
     )
     found = {}
     for name, value in exact.values.items():
@@ -147,7 +147,7 @@ def expectations(
             continue
         rows = exact.terms.get(name)
         terms = 0.0 if rows is None else root_mean_square(rows) * math.sqrt(len(rows))
-        found[name] = expect(value, honest.values[name], settings.dtype, terms)
+        found[name] = expect(value, honest.values[name], settings.precision, terms)
     return found
 
 

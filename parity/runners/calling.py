@@ -9,7 +9,7 @@ import ml_dtypes
 import numpy as np
 
 from bert_parity.fixtures.core.errors import InputError
-from bert_parity.parity.core.arrays import cast, numpy_dtype
+from bert_parity.parity.core.arrays import cast
 from bert_parity.parity.core.settings import MASK_CONVENTIONS
 from bert_parity.parity.runners.framework import Framework, Module, Tensor
 
@@ -25,7 +25,7 @@ def mask_array(mask: np.ndarray, convention: str, dtype: str) -> np.ndarray:
     """A [B, S] mask of 1 for keep, in one of `settings.MASK_CONVENTIONS`."""
     if convention.startswith("additive"):
         # Half the range, so that adding a score cannot overflow.
-        additive = cast(np.where(mask, 0.0, float(ml_dtypes.finfo(numpy_dtype(dtype)).min) / 2), dtype)
+        additive = cast(np.where(mask, 0.0, float(ml_dtypes.finfo(np.dtype(dtype)).min) / 2), dtype)
         return additive if convention == "additive-2d" else additive[:, None, None, :]
     plain = {"keep-float": cast(mask, dtype), "keep-bool": mask == 1, "padding": mask == 0}
     return plain.get(convention, mask.astype(np.int64))

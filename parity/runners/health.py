@@ -9,11 +9,12 @@ from typing import NamedTuple
 import numpy as np
 
 from bert_parity.fixtures.core.errors import first_line
+from bert_parity.fixtures.model.precision import PRECISIONS
 from bert_parity.kernels.backends import backend_name, cuda_problem, use_backend
 from bert_parity.kernels.context import Context
 from bert_parity.kernels.core.buffer import Buffer
 from bert_parity.kernels.ops.linear import linear
-from bert_parity.parity.core.arrays import DTYPES, cast
+from bert_parity.parity.core.arrays import cast
 from bert_parity.parity.runners.framework import Framework, framework_module
 from bert_parity.parity.runners.spec import CannotRun
 
@@ -62,7 +63,7 @@ def _own_kernels(framework: Framework, remedy: str) -> Result:
 
     with framework.prepared(0):
         version, device, _ = framework.describe()
-        dtypes = ["float32", *(dtype for dtype in DTYPES[1:] if _supports(framework, dtype))]
+        dtypes = ["float32", *(dtype for dtype in list(PRECISIONS)[1:] if _supports(framework, dtype))]
         part = f"{framework.name} on {'cuda' if framework.on_gpu else 'cpu'}"
         return _known_sum(
             part, f"{version}, {device}" if framework.on_gpu else version, product, dtypes, remedy
@@ -84,7 +85,7 @@ def _kernels() -> Iterator[Result]:
 
     with use_backend("auto"):
         yield _known_sum(
-            "kernels on numpy", f"NumPy {np.__version__}", product, list(DTYPES), "reinstall NumPy"
+            "kernels on numpy", f"NumPy {np.__version__}", product, list(PRECISIONS), "reinstall NumPy"
         )
     if problem := cuda_problem():
         has_card = shutil.which("nvidia-smi")
@@ -101,7 +102,11 @@ def _kernels() -> Iterator[Result]:
             if (name := backend_name(0)) not in seen:
                 seen.add(name)
                 yield _known_sum(
-                    f"kernels on {name}", detail, product, list(DTYPES), "update the driver, CuPy and NVRTC"
+                    f"kernels on {name}",
+                    detail,
+                    product,
+                    list(PRECISIONS),
+                    "update the driver, CuPy and NVRTC",
                 )
 
 

@@ -13,7 +13,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from bert_parity.fixtures.model.config import BertConfig
-from bert_parity.parity.core.arrays import BFLOAT16
+from bert_parity.fixtures.model.precision import BFLOAT16
 from bert_parity.parity.runners.framework import Framework, Module, Tensor, forward_owner
 
 _ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
@@ -79,7 +79,7 @@ class Adapter(Framework):
         return isinstance(value, torch.Tensor) and not value.is_nested
 
     def tensor(self, array: np.ndarray, differentiable: bool = False) -> Tensor:
-        if array.dtype == BFLOAT16:
+        if array.dtype == BFLOAT16.stored:
             tensor = torch.tensor(array.view(np.int16), device=self._device).view(torch.bfloat16)
         else:
             tensor = torch.tensor(array, device=self._device)
@@ -87,7 +87,11 @@ class Adapter(Framework):
 
     def array(self, tensor: Tensor) -> np.ndarray:
         host = tensor.detach().to("cpu", copy=True)
-        return host.view(torch.int16).numpy().view(BFLOAT16) if host.dtype == torch.bfloat16 else host.numpy()
+        return (
+            host.view(torch.int16).numpy().view(BFLOAT16.stored)
+            if host.dtype == torch.bfloat16
+            else host.numpy()
+        )
 
     def assign(self, parameter: Tensor, array: np.ndarray) -> None:
         with torch.no_grad():

@@ -107,7 +107,7 @@ def _record_runs(
             isolated = replace(chain, case=ISOLATED, feeds=feeds, differentiated=set())
             model.run(isolated, parameters.names)
         parameters.record_gradients(isolated)
-    _record_on(model, parameters, probe_fixture(fixture, job.settings.dtype), job, writer, PROBE)
+    _record_on(model, parameters, probe_fixture(fixture, job.settings.precision), job, writer, PROBE)
     if _needs_stages(chain):
         for active in range(chain.depth):
             _record_on(model, parameters, staged_fixture(fixture, active), job, writer, f"{STAGE}{active}")
@@ -148,7 +148,9 @@ def _record_without_dropout(target: Target, fixture: Fixture, job: Job, writer: 
         if not job.settings.keep_weights:
             parameters.load(fixture)
         model.run(Run(job, fixture, writer, STILL + CHAIN), parameters.names)
-        _record_on(model, parameters, probe_fixture(fixture, job.settings.dtype), job, writer, STILL + PROBE)
+        _record_on(
+            model, parameters, probe_fixture(fixture, job.settings.precision), job, writer, STILL + PROBE
+        )
 
 
 def with_dropout(config: BertConfig, probability: float) -> BertConfig:

@@ -7,10 +7,10 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from bert_parity.fixtures.model.parameters import split_name
+from bert_parity.fixtures.model.parameters import is_outer, split_name
 from bert_parity.fixtures.naming.loader import ReadBackError, differing_weights, load_weights
 from bert_parity.fixtures.naming.matching import match_parameters
-from bert_parity.fixtures.naming.recognition import Recogniser, is_outer
+from bert_parity.fixtures.naming.recognition import Recogniser
 from bert_parity.fixtures.scenarios import draws
 from bert_parity.fixtures.scenarios.fixture import Fixture
 from bert_parity.parity.core.arrays import cast

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bert_parity.parity.core.arrays import unit_roundoff
+from bert_parity.fixtures.model.precision import FLOAT32
 from bert_parity.parity.training.oracles import Twins
 from bert_parity.parity.training.task import History
 
 FACTOR = 5.0
 WORST_FACTOR = 10.0  # Adam magnifies the error of the few elements whose gradient is near zero.
 _SUM_ROUNDOFFS = 16  # Of float32, for the framework's own sum of the loss.
-_ROUNDOFF = unit_roundoff("float32")
+_ROUNDOFF = FLOAT32.unit_roundoff
 
 _Sizes = tuple[np.ndarray, np.ndarray, np.ndarray]
 

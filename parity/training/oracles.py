@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bert_parity.fixtures.core.errors import InputError
-from bert_parity.fixtures.model.parameters import LAYER_PARAMETERS, layer_parameter
+from bert_parity.fixtures.model.parameters import layer_parameter
 from bert_parity.parity.core.arrays import Array
 from bert_parity.parity.oracle.arithmetic import Exact, Honest
 from bert_parity.parity.oracle.model import Oracle
@@ -73,6 +73,7 @@ class Learner:
 
     def __init__(self, oracle: Oracle, arithmetic: Exact, recipe: Recipe) -> None:
         self._count, dtype = arithmetic, arithmetic.dtype
+        self._names = oracle.fixture.architecture.layer_parameters
         self._layers = [
             replace(oracle.layer(index), weights={}, arithmetic=arithmetic) for index in range(oracle.depth)
         ]
@@ -84,13 +85,13 @@ class Learner:
         rounded, gradients, tape = self._count.rounded, {}, []
 
         def collect(index: int, direction: str, name: str, value: Array) -> Array:
-            if name in LAYER_PARAMETERS:
+            if name in self._names:
                 gradients[layer_parameter(index, name)] = value
             return value
 
         x = rounded(inputs.astype(self._count.dtype))
         for index, layer in enumerate(self._layers):
-            weights = {name: rounded(self.weights[layer_parameter(index, name)]) for name in LAYER_PARAMETERS}
+            weights = {name: rounded(self.weights[layer_parameter(index, name)]) for name in self._names}
             layer = replace(layer, weights=weights, tap=partial(collect, index))
             x, saved = layer.forward(x)
             tape.append((layer, saved))
@@ -119,7 +120,9 @@ def train_twins(oracle: Oracle, recipe: Recipe, seed: int, progress: Callable[[s
     fixture, xp = oracle.fixture, oracle.xp
     problem, real = Task(fixture, seed), fixture.mask == 1
     goal = xp.asarray(problem.goal[real])
-    exact, honest = (Learner(oracle, arithmetic, recipe) for arithmetic in (Exact(), Honest(oracle.dtype)))
+    exact, honest = (
+        Learner(oracle, arithmetic, recipe) for arithmetic in (Exact(), Honest(oracle.precision))
+    )
     noise = {name: xp.zeros(array.shape, np.float32) for name, array in fixture.weights.items()}
     diaries = [Diary(fixture, seed) for _ in range(3)]
     states = exact.weights, honest.weights, noise
@@ -128,7 +131,7 @@ def train_twins(oracle: Oracle, recipe: Recipe, seed: int, progress: Callable[[s
         right, rough = exact.step(inputs, goal), honest.step(inputs, goal)
         if not math.isfinite(right.loss + rough.loss):
             raise InputError(
-                f"{fixture.source}: even a correct run overflows {oracle.dtype} at step {step}. "
+                f"{fixture.source}: even a correct run overflows {oracle.precision.name} at step {step}. "
                 "Use a smaller --learning-rate or a wider --dtype."
             )
         for name, gradient in right.gradients.items():

@@ -4,11 +4,12 @@ import math
 from collections.abc import Mapping
 from dataclasses import replace
 
-import ml_dtypes
-
-from bert_parity.parity.core.arrays import Array, numpy_dtype, unit_roundoff
+from bert_parity.fixtures.model.architecture import Kind, Role
+from bert_parity.fixtures.model.families import BERT
+from bert_parity.fixtures.model.precision import FLOAT32, PRECISIONS, Precision
+from bert_parity.parity.core.arrays import Array
 from bert_parity.parity.core.comparison import Allowance, Expected, differ, root_mean_square
-from bert_parity.parity.core.tensors import BACKWARD, FORWARD, Key
+from bert_parity.parity.core.tensors import BACKWARD, FORWARD, Key, shown_as
 from bert_parity.parity.core.trace import Header
 from bert_parity.parity.oracle.arithmetic import SEQUENTIAL_SUM
 from bert_parity.parity.oracle.layer import standardise
@@ -20,31 +21,15 @@ _WORST_OF_MANY = 4.0  # In deviations.
 # Two honest implementations err independently, so their difference is this much larger than either error.
 BETWEEN_TARGETS = math.sqrt(2)
 
-# A parameter's gradient is a sum over tokens: of the gradient at its module's output for a bias, and of
-# that times the module's input for a weight.
-_TERMS = {
-    "query": ("attention.query", "input"),
-    "key": ("attention.key", "input"),
-    "value": ("attention.value", "input"),
-    "attention_output": ("attention.residual", "attention.context"),
-    "attention_norm": ("attention.norm", "attention.residual"),
-    "ffn_in": ("ffn.preactivation", "attention.norm"),
-    "ffn_out": ("ffn.residual", "ffn.activation"),
-    "ffn_norm": ("output", "ffn.residual"),
-    "embeddings.norm": ("embeddings.output", "embeddings.sum"),
-    "pooler": ("pooler.preactivation", "pooler.input"),
-}
 
-
-def expect(exact: Array, honest: Array, dtype: str, terms: float = 0.0) -> Expected:
-    """The allowance for `exact`, from the error that `honest` made in computing it in `dtype`.
+def expect(exact: Array, honest: Array, precision: Precision, terms: float = 0.0) -> Expected:
+    """The allowance for `exact`, from the error that `honest` made in computing it in `precision`.
 
     `terms` is the size that a sum would have if its terms did not cancel.
     """
-    magnitude, roundoff = root_mean_square(exact), unit_roundoff(dtype)
+    magnitude, roundoff = root_mean_square(exact), precision.unit_roundoff
     error = differ(honest, exact)
-    smallest = float(ml_dtypes.finfo(numpy_dtype(dtype)).smallest_subnormal)
-    floor = roundoff * max(magnitude, terms) + smallest
+    floor = roundoff * max(magnitude, terms) + precision.smallest
     allowance = Allowance(
         RELATIVE_ROUNDOFFS * roundoff, WORST_FACTOR * error.excess + floor, OVERALL_FACTOR * error.rms + floor
     )
@@ -52,41 +37,42 @@ def expect(exact: Array, honest: Array, dtype: str, terms: float = 0.0) -> Expec
 
 
 def expect_in_layer(
-    key: Key, exact: Mapping[Key, Array], honest: Array, dtype: str, earlier: Mapping[Key, Expected]
+    key: Key, exact: Mapping[Key, Array], honest: Array, precision: Precision, earlier: Mapping[Key, Expected]
 ) -> Expected:
     """`expect`, with floors for a parameter's gradient from the terms that it sums.
 
     `exact` has the layer's tensors, and `earlier` what was measured of those that come before this one.
     """
-    module, _, kind = key.name.rpartition(".")
-    if key.direction != BACKWARD or module not in _TERMS or kind not in ("weight", "bias"):
-        return expect(exact[key], honest, dtype)
-    factors = [key._replace(name=_TERMS[module][0]), Key(key.layer, FORWARD, _TERMS[module][1])]
-    factors = factors[: 1 if kind == "bias" else 2]
+    if key.direction != BACKWARD or not (role := BERT.owner(key.name)) or role.kind is Kind.TABLE:
+        return expect(exact[key], honest, precision)
+    # A parameter's gradient is a sum over tokens: of the gradient at its module's output for a bias, and
+    # of that times the module's input for a weight.
+    factors = [key._replace(name=shown_as(role.writes)), Key(key.layer, FORWARD, role.reads)]
+    factors = factors[: 1 if key.name == role.bias else 2]
     if not all(factor in exact for factor in factors):
         # A reference model may not show the terms. The key bias's cancel; the query's are alike and do not.
         twin = exact.get(key._replace(name="query.bias")) if key.name == "key.bias" else None
-        expected = expect(exact[key], honest, dtype, 0.0 if twin is None else root_mean_square(twin))
+        expected = expect(exact[key], honest, precision, 0.0 if twin is None else root_mean_square(twin))
         return _with_peak(
             expected, 0.0, expected.honest_error / (expected.magnitude or math.inf) * (twin is None)
         )
     rows = exact[factors[0]]
-    typical = root_mean_square(rows) * math.sqrt(len(rows)) if kind == "bias" else 0.0
+    typical = root_mean_square(rows) * math.sqrt(len(rows)) if key.name == role.bias else 0.0
     inherited = [
         item.honest_error / item.magnitude for item in map(earlier.get, factors) if item and item.magnitude
     ]
-    summing = SEQUENTIAL_SUM * unit_roundoff("float32") * math.sqrt(len(rows))
-    relative = math.hypot(*inherited, summing, unit_roundoff(dtype) / 2)
-    peak = _largest_terms(module, *(exact[factor] for factor in factors))
-    return _with_peak(expect(exact[key], honest, dtype, typical), peak, relative)
+    summing = SEQUENTIAL_SUM * FLOAT32.unit_roundoff * math.sqrt(len(rows))
+    relative = math.hypot(*inherited, summing, precision.unit_roundoff / 2)
+    peak = _largest_terms(role, *(exact[factor] for factor in factors))
+    return _with_peak(expect(exact[key], honest, precision, typical), peak, relative)
 
 
-def _largest_terms(module: str, gradient: Array, x: Array | None = None) -> float:
+def _largest_terms(role: Role, gradient: Array, x: Array | None = None) -> float:
     """The root of the sum of squared terms, in the element of a parameter's gradient where it is largest."""
     squares = gradient * gradient
     if x is None:
         return math.sqrt(float(squares.sum(axis=0).max()))
-    if module.endswith("norm"):
+    if role.kind is Kind.NORM:
         return math.sqrt(float((squares * standardise(x, 1e-30)[0] ** 2).sum(axis=0).max()))
     # It is in the row of the largest gradients or the column of the largest inputs, or near enough.
     inputs = x * x
@@ -113,23 +99,21 @@ def for_target(expected: Expected, key: Key, header: Header, tokens: int) -> Exp
 
     In half precision that error outweighs all others. It is allowed for that one case, and for no other.
     """
+    precision = PRECISIONS[header.dtype]
     norm_gradient = key.direction == BACKWARD and key.name.endswith(("norm.weight", "norm.bias"))
-    if (
-        not norm_gradient
-        or (header.framework, header.backend) != ("torch", "cpu")
-        or header.dtype == "float32"
-    ):
+    if not norm_gradient or (header.framework, header.backend) != ("torch", "cpu") or not precision.is_narrow:
         return expected
     allowance = expected.allowance
     assert allowance.rms is not None
-    relative = SEQUENTIAL_SUM * unit_roundoff(header.dtype) * math.sqrt(tokens)
+    relative = SEQUENTIAL_SUM * precision.unit_roundoff * math.sqrt(tokens)
     worst = WORST_FACTOR * relative * max(_WORST_OF_MANY * expected.magnitude, expected.peak)
     overall = max(OVERALL_FACTOR * relative * expected.magnitude, worst / math.sqrt(expected.value.size))
     wider = Allowance(allowance.rtol, math.hypot(allowance.atol, worst), math.hypot(allowance.rms, overall))
     return replace(expected, allowance=wider)
 
 
-def expect_weight(value: Array, dtype: str) -> Expected:
+def expect_weight(value: Array, precision: Precision) -> Expected:
     """A parameter may have been rounded either way on its way into the dtype, and no more."""
-    smallest = float(ml_dtypes.finfo(numpy_dtype(dtype)).smallest_subnormal)
-    return Expected(value, Allowance(2 * unit_roundoff(dtype), smallest), root_mean_square(value))
+    return Expected(
+        value, Allowance(2 * precision.unit_roundoff, precision.smallest), root_mean_square(value)
+    )

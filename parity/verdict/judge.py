@@ -113,7 +113,7 @@ class Judge:
 
     def _expected_weight(self, key: Key) -> Expected:
         return expect_weight(
-            round_to(weight_of(self._fixture, key), self._settings.dtype), self._settings.dtype
+            round_to(weight_of(self._fixture, key), self._settings.precision), self._settings.precision
         )
 
 

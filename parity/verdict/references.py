@@ -9,7 +9,8 @@ from typing import Protocol
 import numpy as np
 
 from bert_parity.fixtures.core.errors import InputError
-from bert_parity.parity.core.arrays import Array, cast, download, release_memory, upload
+from bert_parity.fixtures.model.precision import PRECISIONS
+from bert_parity.parity.core.arrays import Array, download, release_memory, upload
 from bert_parity.parity.core.comparison import Expected
 from bert_parity.parity.core.probes import probe_fixture, with_embeddings
 from bert_parity.parity.core.tensors import (
@@ -65,9 +66,9 @@ class OracleReference:
         oracle = self._oracle
         gradient = oracle.real_rows(oracle.fixture.output_gradient).astype(np.float64)
         for index, x in reversed(list(enumerate(self._inputs))):
-            yield Key(index, FORWARD, "input"), cast(download(x.exact), oracle.dtype)
+            yield Key(index, FORWARD, "input"), oracle.precision.store(download(x.exact))
             if not self._forward_only:
-                yield Key(index, BACKWARD, "output"), cast(download(gradient), oracle.dtype)
+                yield Key(index, BACKWARD, "output"), oracle.precision.store(download(gradient))
                 if index:
                     layer = oracle.layer(index)
                     gradient = layer.backward(layer.forward(x.exact)[1], gradient)
@@ -75,7 +76,7 @@ class OracleReference:
     def stack(self, case: str) -> Iterator[Expectations]:
         if case == CHAIN:
             return self._chain()
-        probe = replace(self._oracle, fixture=probe_fixture(self._oracle.fixture, self._oracle.dtype))
+        probe = replace(self._oracle, fixture=probe_fixture(self._oracle.fixture, self._oracle.precision))
         return OracleReference(probe, forward_only=True)._forward_chain()
 
     def isolated(self, layer: int, traces: Mapping[str, Tensors]) -> Iterator[tuple[Expectations, list[str]]]:
@@ -133,8 +134,9 @@ class OracleReference:
     def _refuse_overflow(self, expectations: Expectations) -> None:
         if key := _overflowing(expectations):
             raise InputError(
-                f"{self._oracle.fixture.source}: even a correct computation overflows {self._oracle.dtype}, "
-                f"at {key}. Use a wider --dtype, or a fixture with smaller values."
+                f"{self._oracle.fixture.source}: even a correct computation overflows "
+                f"{self._oracle.precision.name}, at {key}. Use a wider --dtype, "
+                "or a fixture with smaller values."
             )
 
     def _as_chain(self, index: int, expectations: Expectations) -> Expectations:
@@ -150,7 +152,7 @@ class OracleReference:
         case, fixture = isolated_case(trace), self._oracle.fixture
         x = layer_input(trace, case, layer)
         if x is None and layer == 0:
-            x = cast(fixture.hidden_states[fixture.mask == 1], self._oracle.dtype)
+            x = self._oracle.precision.store(fixture.hidden_states[fixture.mask == 1])
         shape = (int(fixture.mask.sum()), fixture.config.hidden_size)
         given = []
         for array in (x, None if self._forward_only else layer_gradient(trace, case, layer)):
@@ -173,7 +175,7 @@ class OracleReference:
 
         def measure(direction: str, name: str, value: Array) -> Array:
             if (key := Key(index, direction, name)) in exact:
-                expectations[key] = expect_in_layer(key, exact, value, oracle.dtype, expectations)
+                expectations[key] = expect_in_layer(key, exact, value, oracle.precision, expectations)
             return value
 
         layer = oracle.layer(index)
@@ -188,12 +190,12 @@ class ModelReference:
     """The user's reference model: in float64 it gives the values, and in the tested dtype the allowances."""
 
     def __init__(self, exact: Tensors, honest: Tensors) -> None:
-        self._exact, self._honest, self._dtype = exact, honest, honest.header.dtype
+        self._exact, self._honest, self._precision = exact, honest, PRECISIONS[honest.header.dtype]
 
     def feeds(self) -> Iterator[tuple[Key, np.ndarray]]:
         for key in self._exact.keys(CHAIN):
             if (key.direction, key.name) in ((FORWARD, "input"), (BACKWARD, "output")):
-                yield key, cast(self._exact.read(CHAIN, key), self._dtype)
+                yield key, self._precision.store(self._exact.read(CHAIN, key))
 
     def stack(self, case: str) -> Iterator[Expectations]:
         # The probe leaves a whole model's ends as they are, so it has nothing new to show of them.
@@ -216,7 +218,7 @@ class ModelReference:
         expectations: Expectations = {}
         for key in sorted((key for key in exact if key.name != PADDING), key=lambda key: key.order):
             honest = upload(self._honest.read(honest_case, key), np)
-            expectations[key] = expect_in_layer(key, exact, honest, self._dtype, expectations)
+            expectations[key] = expect_in_layer(key, exact, honest, self._precision, expectations)
         if first := _overflowing(expectations):
             raise InputError(
                 f"The reference {self._honest.header.target} gives NaN or infinity, at {first}. "

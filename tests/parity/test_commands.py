@@ -13,8 +13,8 @@ from bert_parity.fixtures import (
     save_fixture,
 )
 from bert_parity.fixtures.io.export import export_weights
+from bert_parity.fixtures.model.precision import PRECISIONS
 from bert_parity.parity.cli import COMMANDS
-from bert_parity.parity.core.arrays import DTYPES
 from bert_parity.parity.diagnosis.faults import KNOWN
 from bert_parity.parity.verdict.gaps import BLIND
 
@@ -141,7 +141,7 @@ def test_a_sweep_reports_each_seed(cli):
     assert len({pair["summed_difference"] for pair in pairs}) == 3 and "PASS: 3 of 3 seeds" in run.out
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", PRECISIONS)
 def test_the_faults_that_a_pass_disclaims_are_those_that_slip_through(cli, dtype):
     run = cli("blind-spots", "--dtype", dtype, "--json", "result.json")
     assert [fault["cause"] for fault in run.data["faults"]] == list(KNOWN)

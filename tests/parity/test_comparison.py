@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from bert_parity.parity.core.arrays import round_to, unit_roundoff
+from bert_parity.fixtures.model.precision import FLOAT16
+from bert_parity.parity.core.arrays import round_to
 from bert_parity.parity.core.comparison import Allowance, Expected, root_mean_square
 from bert_parity.parity.core.settings import Settings
 from bert_parity.parity.core.tensors import BACKWARD, CHAIN, FORWARD, Key
@@ -21,7 +22,7 @@ def passes(actual, expected):
 
 
 def in_float16():
-    return expect(VALUES, round_to(VALUES, "float16"), "float16")
+    return expect(VALUES, round_to(VALUES, FLOAT16), FLOAT16)
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -62,9 +63,9 @@ def test_a_small_error_everywhere_fails_though_each_element_is_close():
 
 
 def test_a_sum_that_cancels_is_allowed_the_rounding_of_its_terms():
-    zero, noise = np.zeros(64), np.full(64, 5 * unit_roundoff("float16"))
-    assert passes(noise, expect(zero, zero, "float16", terms=10))
-    assert not passes(noise, expect(zero, zero, "float16"))
+    zero, noise = np.zeros(64), np.full(64, 5 * FLOAT16.unit_roundoff)
+    assert passes(noise, expect(zero, zero, FLOAT16, terms=10))
+    assert not passes(noise, expect(zero, zero, FLOAT16))
 
 
 def test_an_outlying_feature_is_allowed_its_error_though_the_honest_run_was_lucky():
@@ -73,15 +74,15 @@ def test_an_outlying_feature_is_allowed_its_error_though_the_honest_run_was_luck
     def allowance(outlier):
         rows = VALUES * np.where(np.arange(500) == 7, outlier, 1)
         exact = {Key(0, BACKWARD, "output"): rows, key: rows.sum(axis=0)}
-        honest = round_to(round_to(rows, "float16").sum(axis=0), "float16").astype(np.float64)
+        honest = round_to(round_to(rows, FLOAT16).sum(axis=0), FLOAT16).astype(np.float64)
         honest[7] = exact[key][7]
-        measured = expect(exact[key], honest, "float16", root_mean_square(rows) * np.sqrt(300)).allowance
-        return expect_in_layer(key, exact, honest, "float16", {}).allowance, measured
+        measured = expect(exact[key], honest, FLOAT16, root_mean_square(rows) * np.sqrt(300)).allowance
+        return expect_in_layer(key, exact, honest, FLOAT16, {}).allowance, measured
 
     floored, measured = allowance(1)
     assert floored == measured
     floored, measured = allowance(1000)
-    assert measured.atol < unit_roundoff("float16") * 1000 * np.sqrt(300) < floored.atol
+    assert measured.atol < FLOAT16.unit_roundoff * 1000 * np.sqrt(300) < floored.atol
 
 
 @pytest.mark.parametrize(

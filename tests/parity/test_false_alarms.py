@@ -7,9 +7,9 @@ import pytest
 from ports import torch_encoder
 
 from bert_parity.fixtures import preset_fixture
-from bert_parity.fixtures.model.parameters import LAYER_PARAMETERS
+from bert_parity.fixtures.model.families import BERT
+from bert_parity.fixtures.model.precision import PRECISIONS
 from bert_parity.parity import assert_parity, check
-from bert_parity.parity.core.arrays import DTYPES
 from bert_parity.parity.pipeline import encoder
 
 SEEDS = range(int(os.environ.get("PARITY_SEEDS", "1")))
@@ -52,14 +52,14 @@ def sweep(models, seeds, dtype, device, embeddings=False):
 
 
 @pytest.mark.parametrize("part", range(PARTS))
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", PRECISIONS)
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_pytorch_encoders(device, dtype, part):
     sweep(torch_models(), SEEDS[part::PARTS], dtype, device)
 
 
 @pytest.mark.parametrize("part", range(PARTS))
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", PRECISIONS)
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_a_whole_model_and_its_encoder(transformers, device, dtype, part):
     sweep([transformers.BertModel], SEEDS[part::PARTS], dtype, device, embeddings=True)
@@ -96,7 +96,7 @@ def test_outlying_features_raise_no_alarm_and_hide_no_wrong_gradient(pretrained,
     fixture = pretrained("sentence-transformers/all-MiniLM-L6-v2", seed=1)
     right, spoiled = check(eager, wrong, fixture=fixture, dtype=dtype, device="cpu").targets
     assert right.status == "passed"
-    assert failures_of(spoiled) == {(1, name) for name in LAYER_PARAMETERS if name != "key.bias"}
+    assert failures_of(spoiled) == {(1, name) for name in BERT.layer_parameters if name != "key.bias"}
 
 
 def changed(fixture, part, change):

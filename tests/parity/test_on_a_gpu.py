@@ -4,9 +4,9 @@ import pytest
 from ports import LISTED, found, port, torch_encoder
 from whole_ports import whole_port
 
+from bert_parity.fixtures.model.precision import PRECISIONS
 from bert_parity.parity import check
 from bert_parity.parity.core import sizes
-from bert_parity.parity.core.arrays import DTYPES
 
 pytestmark = pytest.mark.gpu
 torch = pytest.importorskip("torch")
@@ -20,7 +20,7 @@ def run(request, small, monkeypatch):
     return lambda *targets, **options: check(*targets, fixture=small, device="cuda", **options)
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", PRECISIONS)
 def test_a_whole_stock_model_passes(run, transformers, dtype):
     report = run(transformers.BertModel, dtype=dtype)
     assert report.passed, str(report)
@@ -48,7 +48,7 @@ def test_the_cards_own_tf32_is_named(run, monkeypatch):
     assert {finding.cause for finding in result.findings} == {"reduced-precision"}
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", PRECISIONS)
 def test_a_model_as_the_reference(run, dtype):
     report = run(port(), port(faults={1: "relu"}), reference=torch_encoder, dtype=dtype)
     assert [(target.status, target.cause) for target in report.targets] == [

@@ -7,13 +7,14 @@ import numpy as np
 import pytest
 
 from bert_parity.fixtures import BertConfig, generate_fixture
+from bert_parity.fixtures.model.precision import BFLOAT16, FLOAT32
 from bert_parity.kernels.core import dropout
-from bert_parity.parity.core.arrays import BFLOAT16, cast, keep_mantissa, round_to, upload
+from bert_parity.parity.core.arrays import cast, keep_mantissa, round_to, upload
 from bert_parity.parity.core.probes import probe_fixture
 from bert_parity.parity.core.tensors import BACKWARD, FORWARD, UNSEEN
 from bert_parity.parity.oracle.arithmetic import Exact
-from bert_parity.parity.oracle.ends import pool
 from bert_parity.parity.oracle.model import Oracle
+from bert_parity.parity.oracle.pooler import pool
 
 KEY = 2**62 + 12345
 
@@ -104,7 +105,7 @@ def test_every_tensor_and_gradient_equals_autograd(activation, p):
         [[1] * 9, [0] * 9, [0, 0, 1, 1, 0, 1, 0, 1, 1], [1] + [0] * 8]
     )  # Full, empty, holes, one.
     fixture = dataclasses.replace(fixture, mask=mask)
-    found, expected = run_oracle(Oracle(fixture, "float32", p, KEY), 1), run_autograd(torch, fixture, 1, p)
+    found, expected = run_oracle(Oracle(fixture, FLOAT32, p, KEY), 1), run_autograd(torch, fixture, 1, p)
     assert found.keys() == expected.keys()
     for name, array in expected.items():
         np.testing.assert_allclose(found[name], array, rtol=1e-11, atol=1e-12, err_msg=str(name))
@@ -142,7 +143,7 @@ def test_the_probe_shows_an_eps_that_the_fixture_hides(small):
     other = dataclasses.replace(small, config=small.config.replace(layer_norm_eps=1e-9))
     plain, probed = (
         [Oracle(view(f)).output() for f in (small, other)]
-        for view in (lambda f: f, lambda f: probe_fixture(f, "float32"))
+        for view in (lambda f: f, lambda f: probe_fixture(f, FLOAT32))
     )
     assert abs(plain[0] - plain[1]).max() < 1e-8 * abs(plain[0]).max()
     assert abs(probed[0] - probed[1]).max() > 1e-4 * abs(probed[0]).max()
@@ -151,8 +152,10 @@ def test_the_probe_shows_an_eps_that_the_fixture_hides(small):
 def test_rounding_agrees_with_the_dtypes_own():
     values = np.random.default_rng(0).normal(size=20_000).astype(np.float32) * 100
     values[:2] = 1 + 2.0**-8, 1 + 3 * 2.0**-8  # Ties go to the even neighbour.
-    np.testing.assert_array_equal(round_to(values, "bfloat16"), values.astype(BFLOAT16).astype(np.float32))
-    np.testing.assert_array_equal(upload(cast(values, "bfloat16"), np), round_to(values, "bfloat16"))
+    np.testing.assert_array_equal(
+        round_to(values, BFLOAT16), values.astype(BFLOAT16.stored).astype(np.float32)
+    )
+    np.testing.assert_array_equal(upload(cast(values, "bfloat16"), np), round_to(values, BFLOAT16))
     assert keep_mantissa(np.float32([-44.5477]), 10) == -44.5625
 
 
@@ -160,6 +163,6 @@ def test_rounding_agrees_with_the_dtypes_own():
 def test_cupy_gives_what_numpy_gives(small):
     import cupy
 
-    found, expected = (run_oracle(Oracle(small, "bfloat16", 0.1, KEY, xp)) for xp in (cupy, np))
+    found, expected = (run_oracle(Oracle(small, BFLOAT16, 0.1, KEY, xp)) for xp in (cupy, np))
     for name, array in expected.items():
         np.testing.assert_allclose(found[name].get(), array, rtol=1e-10, atol=1e-11, err_msg=str(name))

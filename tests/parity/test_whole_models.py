@@ -8,8 +8,8 @@ from ports import port
 from whole_ports import whole_port
 
 from bert_parity.fixtures import InputError, generate_fixture
-from bert_parity.parity.core.arrays import DTYPES
-from bert_parity.parity.core.tensors import END_GRADIENTS
+from bert_parity.fixtures.model.precision import PRECISIONS
+from bert_parity.parity.core.tensors import OUTER_GRADIENTS
 from bert_parity.parity.reports.html import web_page
 
 EMBEDDINGS, POOLER, POSITIONS = "embeddings.output", "pooler.output", "embeddings.position.weight"
@@ -104,10 +104,10 @@ def test_the_pooler_is_blamed_only_for_a_fault_of_its_own(run):
 def test_every_gradient_at_the_ends_is_compared_though_one_is_sparse(run, framework):
     report = run(whole_port(framework, "sparse"))
     assert "gradients" not in gaps(report)
-    assert {item.key.name for item in report.targets[0].comparisons} >= set(END_GRADIENTS)
+    assert {item.key.name for item in report.targets[0].comparisons} >= set(OUTER_GRADIENTS)
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", PRECISIONS)
 def test_a_padding_row_may_go_without_a_gradient(run, transformers, one_segment, dtype):
     ids = one_segment.tokens.input_ids.copy()
     ids[0, 3] = one_segment.config.pad_token_id

@@ -24,24 +24,24 @@ from bert_parity.parity.core.tensors import (
 )
 from bert_parity.parity.core.trace import STILL, Header, Tensors
 from bert_parity.parity.diagnosis.conversion import explain_weights
-from bert_parity.parity.diagnosis.edits import Scene
-from bert_parity.parity.diagnosis.ends import explain_end
+from bert_parity.parity.diagnosis.edits import LayerUnderTest
+from bert_parity.parity.diagnosis.evidence import Evidence, failing_in, few_sequences
+from bert_parity.parity.diagnosis.fault_search import UNEXPLAINED, FaultSearch, SearchState, non_finite
 from bert_parity.parity.diagnosis.faults import KNOWN
-from bert_parity.parity.diagnosis.inquiry import UNEXPLAINED, Inquiry, Shared, non_finite
-from bert_parity.parity.diagnosis.replay import Evidence, failing_in, few_sequences
 from bert_parity.parity.diagnosis.stages import first_wrong_layer
+from bert_parity.parity.diagnosis.whole_model import explain_outer
 from bert_parity.parity.oracle.model import Oracle
 from bert_parity.parity.verdict.judge import Judge, Judgement
 from bert_parity.parity.verdict.references import OracleReference, isolated_case
 
 _ROWS = 256  # Of a large batch, about this many are replayed.
-_WHOLE_BATCH = (
-    2e10  # Parameters' gradients need every row. Up to this many operations a layer, they get them.
-)
+# Parameters' gradients need every row. Up to this many operations a layer, all rows are replayed for them.
+_WHOLE_BATCH = 2e10
 _BUDGET = 2e12  # Operations for one target: about a minute.
 
 _ANY_LAYER = "No module of the model shows a layer's output, so the fault may be in any layer"
-_SEAMS = {
+# What a failure at a layer's boundary means, where the layers on both sides are right.
+_BOUNDARIES = {
     (FORWARD, "input"): "The layer's input is not what the step before it returned",
     (FORWARD, "encoder.output"): "The model does not return its last layer's output as it is",
     (BACKWARD, "output"): "The gradient that reaches the layer is not what the step after it sent",
@@ -51,11 +51,11 @@ _SEAMS = {
 
 def diagnose(oracle: Oracle, trace: Tensors, judgement: Judgement) -> list[Finding]:
     """The faults of a target that failed, the first divergence first."""
-    return _Diagnosis(replace(oracle, xp=np), _View(trace, judgement.foreign), judgement).findings()
+    return _Diagnosis(replace(oracle, xp=np), _FilteredTrace(trace, judgement.foreign), judgement).findings()
 
 
-class _View:
-    """A trace without the tensors that turned out to be other quantities; or its run with dropout off."""
+class _FilteredTrace:
+    """A trace less its `foreign` tensors, which are not what their names say. `prefix` picks other runs."""
 
     def __init__(self, trace: Tensors, foreign: set[tuple[str, str]], prefix: str = "") -> None:
         self.header: Header = trace.header
@@ -71,9 +71,9 @@ class _View:
 class _Diagnosis:
     def __init__(self, oracle: Oracle, trace: Tensors, judgement: Judgement) -> None:
         self._oracle, self._trace, self._failures = oracle, trace, judgement.failures
-        self._still = None if trace.header.repeatable else _View(trace, set(), STILL)
-        self._alone = {item.key for item in self._failures if item.case == ISOLATED}
-        self._shared = Shared(_BUDGET, [])
+        self._still = None if trace.header.repeatable else _FilteredTrace(trace, set(), STILL)
+        self._fail_alone = {item.key for item in self._failures if item.case == ISOLATED}
+        self._state = SearchState(_BUDGET, [])
 
     def findings(self) -> list[Finding]:
         misloaded = [item.key for item in self._failures if item.case == WEIGHTS]
@@ -84,7 +84,7 @@ class _Diagnosis:
         for layer in {EMBEDDINGS, self._oracle.depth} - {key.layer for key in misloaded}:
             if failures := [item for item in self._failures if item.key.layer == layer]:
                 whole = replace(self._oracle, fixture=with_embeddings(self._oracle.fixture))
-                findings += explain_end(whole, self._trace, failures)
+                findings += explain_outer(whole, self._trace, failures)
         first = self._failures[0].key
         if not any(self._accounts_for(finding.key, first) for finding in findings):
             findings.append(self._between_layers(first))
@@ -93,7 +93,7 @@ class _Diagnosis:
         return sorted(dict.fromkeys(findings), key=lambda finding: finding.key.order)
 
     def _placed_by_stages(self, finding: Finding) -> Finding:
-        """A fault that no replay could place, and that first showed in the model's output."""
+        """Move a fault that no replay could place, and that first showed in the output, to its layer."""
         at_the_end = finding.key == Key(self._oracle.depth - 1, FORWARD, "output")
         if not at_the_end or finding.cause not in (None, "dropout-active", "non-finite"):
             return finding
@@ -106,7 +106,7 @@ class _Diagnosis:
     def _accounts_for(self, fault: Key, failure: Key) -> bool:
         """Whether a fault comes before a failure, or in the same run of layers."""
         together = any(fault.layer in layers and failure.layer in layers for layers in self._segments())
-        inside = together and failure[1:] not in _SEAMS and fault.direction == failure.direction
+        inside = together and failure[1:] not in _BOUNDARIES and fault.direction == failure.direction
         return inside or fault.order <= failure.order
 
     def _segments(self) -> Iterator[range]:
@@ -123,39 +123,41 @@ class _Diagnosis:
         first, findings, trace = self._failures[0].key, [], self._trace
         if self._still:
             findings, trace = self._dropout(layers, self._still), self._still
-        findings += self._inquire(trace, layers, FORWARD)
-        wrong = {key for key in {*self._alone, first} if key.layer in layers}
+        findings += self._search(trace, layers, FORWARD)
+        wrong = {key for key in {*self._fail_alone, first} if key.layer in layers}
         if not findings and wrong and all(key.direction == BACKWARD for key in wrong):
-            findings = self._inquire(self._trace, layers, BACKWARD)
+            findings = self._search(self._trace, layers, BACKWARD)
         # One step alone has a tighter allowance than the verdict's, so what it cannot explain counts only
         # in a layer that the verdict failed, and only once.
         firsts = {finding.key.layer: finding for finding in reversed(findings) if finding.cause is None}
         unexplained = list(firsts.values()) if wrong else []
         named = [finding for finding in findings if _stands(finding, firsts.get(finding.key.layer))]
-        if wrong & self._alone and not named and not unexplained:
-            unexplained = [Finding(min(wrong & self._alone, key=lambda key: key.order), None, UNEXPLAINED)]
+        if wrong & self._fail_alone and not named and not unexplained:
+            unexplained = [
+                Finding(min(wrong & self._fail_alone, key=lambda key: key.order), None, UNEXPLAINED)
+            ]
         return named + [self._with_hints(finding) for finding in unexplained]
 
-    def _inquire(self, trace: Tensors, layers: range, direction: str) -> list[Finding]:
+    def _search(self, trace: Tensors, layers: range, direction: str) -> list[Finding]:
         if not (evidence := self._evidence(trace, layers, direction)):
             return []
-        scenes = {layer: self._scene(layer) for layer in layers}
+        suspected = {layer: self._under_test(layer) for layer in layers}
         together = 1 if direction == BACKWARD else 3 if len(layers) == 1 else 2
-        findings = Inquiry(evidence, scenes, direction, self._shared, together).findings()
+        findings = FaultSearch(evidence, suspected, direction, self._state, together).findings()
         coarse = [item.without_inner_tensors() for item in evidence]
         unexplained = [finding.key.layer for finding in findings if finding.cause is None]
         if not unexplained or direction == BACKWARD or len(coarse[0].seen) == len(evidence[0].seen):
             return findings
         # A fault can sit just after a module, which then shows the right tensor and passes on a wrong one.
-        retried = Inquiry(
-            coarse, {unexplained[0]: scenes[unexplained[0]]}, direction, self._shared
+        retried = FaultSearch(
+            coarse, {unexplained[0]: suspected[unexplained[0]]}, direction, self._state
         ).findings()
         return retried if retried and all(finding.cause for finding in retried) else findings
 
     def _evidence(self, trace: Tensors, layers: range, direction: str) -> list[Evidence]:
         case = isolated_case(trace) if len(layers) == 1 else CHAIN
         in_chain_only = (
-            not any(key.layer in layers for key in self._alone) and self._failures[0].key.layer in layers
+            not any(key.layer in layers for key in self._fail_alone) and self._failures[0].key.layer in layers
         )
         if in_chain_only or not any(key.layer in layers for key in trace.keys(case)):
             case = CHAIN
@@ -187,19 +189,19 @@ class _Diagnosis:
 
     @cached_property
     def _probe(self) -> Oracle:
-        return replace(self._oracle, fixture=probe_fixture(self._oracle.fixture, self._oracle.dtype))
+        return replace(self._oracle, fixture=probe_fixture(self._oracle.fixture, self._oracle.precision))
 
-    def _scene(self, layer: int) -> Scene:
+    def _under_test(self, layer: int) -> LayerUnderTest:
         keys = [key for key in self._trace.keys(INITIAL) if key.layer == layer]
         initial = {key.name: upload(self._trace.read(INITIAL, key), np) for key in keys}
-        return Scene(self._oracle.fixture.config, initial, self._without_gradient(layer))
+        return LayerUnderTest(self._oracle.fixture.config, initial, self._without_gradient(layer))
 
     def _without_gradient(self, layer: int) -> frozenset[str]:
         keys = [key for key in self._trace.keys(CHAIN) if key[:2] == (layer, BACKWARD) and key.is_parameter]
         return frozenset(key.name for key in keys if not self._trace.read(CHAIN, key).any())
 
     def _dropout(self, layers: range, still: Tensors) -> list[Finding]:
-        """The first tensor that is wrong, unless the model's dropout is forced off."""
+        """Blame dropout for the first wrong tensor that comes right when it is forced off."""
         wrong = []
         for trace in (self._trace, still):
             evidence = self._evidence(trace, layers, FORWARD)
@@ -220,12 +222,14 @@ class _Diagnosis:
             return non_finite(key)
         if self._still and key.direction == FORWARD:
             judge = Judge(
-                self._oracle.fixture, Settings(self._oracle.dtype), OracleReference(self._oracle, True)
+                self._oracle.fixture,
+                Settings(self._oracle.precision.name),
+                OracleReference(self._oracle, True),
             )
             still = self._still
             if all(item.key != key for item in judge.judge(lambda: {"": still})[""].failures):
                 return _dropout_at(key)
-        return self._with_hints(Finding(key, None, _SEAMS.get(key[1:], UNEXPLAINED)))
+        return self._with_hints(Finding(key, None, _BOUNDARIES.get(key[1:], UNEXPLAINED)))
 
     def _with_hints(self, finding: Finding) -> Finding:
         hints = [finding.detail]
@@ -246,7 +250,7 @@ class _Diagnosis:
 
 
 def _stands(finding: Finding, unexplained: Finding | None) -> bool:
-    """Another order of the norms changes what a layer's tensors are, so it must explain the earlier too."""
+    """Whether to report a cause. Pre-norm changes all of a layer's tensors, so it must explain them all."""
     doubtful = unexplained is not None and unexplained.key.order < finding.key.order
     return finding.cause is not None and not (finding.cause == "norm-order" and doubtful)
 

@@ -1,4 +1,4 @@
-"""Running the oracle, with faults, in step with what a target recorded."""
+"""What a target recorded of some layers, and the oracle run with faults in step with it."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -16,7 +16,7 @@ from bert_parity.parity.oracle.model import Oracle
 from bert_parity.parity.verdict.allowance import expect_in_layer, for_target
 
 
-class Placed(NamedTuple):
+class PlacedFault(NamedTuple):
     """A known fault in some layers."""
 
     cause: str
@@ -55,7 +55,7 @@ class Stack:
         return cls(oracle, padded, x, dy, mask.ravel())
 
     def run(
-        self, faults: Sequence[Placed], forced: Mapping[Key, Array], honest: bool = False
+        self, faults: Sequence[PlacedFault], forced: Mapping[Key, Array], honest: bool = False
     ) -> dict[Key, Array]:
         """Every tensor's real rows. The computation goes on from each value that is in `forced`."""
         results: dict[Key, Array] = {}
@@ -74,7 +74,7 @@ class Stack:
     def faulty(
         self,
         index: int,
-        faults: Sequence[Placed],
+        faults: Sequence[PlacedFault],
         forced: Mapping[Key, Array],
         results: dict[Key, Array],
         honest: bool = False,
@@ -160,7 +160,7 @@ class Evidence:
         }
         return replace(self, seen=outer, sample=self.sample and self.sample.without_inner_tensors())
 
-    def residual(self, faults: Sequence[Placed], key: Key) -> np.ndarray:
+    def residual(self, faults: Sequence[PlacedFault], key: Key) -> np.ndarray:
         """What the target has, less what the oracle has with these faults."""
         rows = self._rows(faults, key)
         results: dict[Key, Array] = {}
@@ -170,7 +170,7 @@ class Evidence:
             results = self.stack.run(faults, self.seen)
         return self.seen[key][rows] - results[key][rows]
 
-    def _input(self, index: int, faults: Sequence[Placed]) -> Array:
+    def _input(self, index: int, faults: Sequence[PlacedFault]) -> Array:
         """A layer's input. It is kept unless the last fault, the one on trial, has a part in it."""
         if index - 1 not in self.stack.layers:
             return self.stack.x.astype(np.float64)
@@ -181,25 +181,25 @@ class Evidence:
                 self._inputs[name] = x
         return x
 
-    def judge(self, faults: Sequence[Placed], direction: str) -> dict[Key, Comparison]:
+    def judge(self, faults: Sequence[PlacedFault], direction: str) -> dict[Key, Comparison]:
         exact, honest = (self.stack.run(faults, self.seen, honest) for honest in (False, True))
         comparisons = {}
         for key, actual in self.seen.items():
             rows = self._rows(faults, key)
             if key.direction == direction and key in exact and actual[rows].size:
                 values = exact | {key: exact[key][rows]}
-                expected = expect_in_layer(key, values, honest[key][rows], self.header.dtype, {})
+                expected = expect_in_layer(key, values, honest[key][rows], self.stack.oracle.precision, {})
                 expected = for_target(expected, key, self.header, len(self.beside_padding))
                 comparisons[key] = expected.compare(self.case, key, actual[rows])
         return comparisons
 
-    def _rows(self, faults: Sequence[Placed], key: Key) -> np.ndarray | slice:
+    def _rows(self, faults: Sequence[PlacedFault], key: Key) -> np.ndarray | slice:
         narrow = any(placed.fault.padded_only for placed in faults) and not key.is_parameter
         return self.beside_padding if narrow else slice(None)
 
 
 def failing_in(
-    evidence: Sequence[Evidence], faults: Sequence[Placed], direction: str
+    evidence: Sequence[Evidence], faults: Sequence[PlacedFault], direction: str
 ) -> dict[Key, tuple[Comparison, Evidence]]:
     """Each tensor that is wrong even with these faults, and where it is most wrong."""
     worst: dict[Key, tuple[Comparison, Evidence]] = {}
@@ -222,7 +222,7 @@ def few_sequences(mask: np.ndarray, rows: int, including: int | None = None) -> 
 
 
 def _shown(trace: Tensors, case: str, layers: Sequence[int], direction: str) -> dict[Key, Key]:
-    """What a trace has of these layers, besides what they were given: by the oracle's key, and its own."""
+    """The tensors that these layers computed, as a map from the oracle's key to the trace's."""
     given = {Key(layers[0], FORWARD, "input"), Key(layers[-1], BACKWARD, "output")}
     keys = {
         key
@@ -265,4 +265,4 @@ def _padded_masks(masks: Masks, real: np.ndarray) -> Masks:
         return spread
 
     attention = [square(keep, positions) for keep, positions in zip(masks.attention, real, strict=True)]
-    return Masks(attention, rows(masks.attention_output), rows(masks.ffn_output), masks.scale)
+    return Masks(attention, {site: rows(keep) for site, keep in masks.branches.items()}, masks.scale)

@@ -1,4 +1,4 @@
-"""Explaining the wrong tensors of one layer, or of several that the target does not show apart."""
+"""Searching for the known faults that explain one layer, or several that a target does not show apart."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -7,14 +7,15 @@ from typing import NamedTuple
 
 import numpy as np
 
+from bert_parity.fixtures.model.families import BERT
 from bert_parity.parity.core.comparison import Comparison, root_mean_square
 from bert_parity.parity.core.results import Finding
-from bert_parity.parity.core.tensors import FORWARD, PROBE, QKV, UNSEEN, Key
+from bert_parity.parity.core.tensors import FORWARD, PROBE, QKV, UNSEEN, Key, shown_as
 from bert_parity.parity.diagnosis import signatures
-from bert_parity.parity.diagnosis.edits import Family, Fault, Scene
+from bert_parity.parity.diagnosis.edits import Fault, FittedFault, LayerUnderTest
+from bert_parity.parity.diagnosis.evidence import Evidence, PlacedFault, failing_in
 from bert_parity.parity.diagnosis.faults import KNOWN
 from bert_parity.parity.diagnosis.fitting import fit, roundings
-from bert_parity.parity.diagnosis.replay import Evidence, Placed, failing_in
 
 _SHRINK = 0.5  # A replay must at least halve the error, or one just over the allowance would fit by chance.
 _PROGRESS = 0.9  # One that shrinks it this far may be a part of the explanation.
@@ -24,19 +25,12 @@ _MOST_UNEXPLAINED = 3
 UNEXPLAINED = "No known fault reproduces this difference"
 _CUT_SHORT = "The search for a cause was cut short; on the tiny preset it is complete"
 
-# Where a fault at a step that no target shows is reported.
-_SHOWN_AS = {"ffn.norm": "output"} | {
-    f"{block}.{step}": f"{block}.residual"
-    for block in ("attention", "ffn")
-    for step in ("projection", "skip")
-}
-
 Failing = dict[Key, tuple[Comparison, Evidence]]
 
 
-class _Tried(NamedTuple):
-    placed: Placed
-    share: float  # Of the error, what it leaves.
+class _Attempt(NamedTuple):
+    placed: PlacedFault
+    share: float  # The share of the error that is left once it is replayed.
     fitted: bool = False
 
 
@@ -45,27 +39,27 @@ class _OutOfBudget(Exception):
 
 
 @dataclass
-class Shared:
-    """What the inquiries into one target have in common: the operations left, and the faults met so far."""
+class SearchState:
+    """Shared by all searches of one target: the operations left in its budget, and the faults found."""
 
     operations: float
-    met: list[Placed]
+    found: list[PlacedFault]
 
 
-class Inquiry:
-    """`scenes` has the layers under suspicion. Up to `together` faults may explain one tensor."""
+class FaultSearch:
+    """A greedy search of the `suspected` layers. Up to `together` faults may explain one tensor."""
 
     def __init__(
         self,
         evidence: Sequence[Evidence],
-        scenes: Mapping[int, Scene],
+        suspected: Mapping[int, LayerUnderTest],
         direction: str,
-        shared: Shared,
+        state: SearchState,
         together: int = 1,
     ) -> None:
-        self._evidence, self._scenes, self._direction = evidence, scenes, direction
-        self._shared, self._together = shared, together
-        self._accepted: list[Placed] = []
+        self._evidence, self._suspected, self._direction = evidence, suspected, direction
+        self._state, self._together = state, together
+        self._accepted: list[PlacedFault] = []
 
     def findings(self) -> list[Finding]:
         findings: list[Finding] = []
@@ -79,7 +73,7 @@ class Inquiry:
             try:
                 if faults := self._explain(key, failing):
                     self._accepted += faults
-                    self._shared.met += faults
+                    self._state.found += faults
                     findings += [finding for placed in faults for finding in _findings_of(placed, key)]
                     failing = self._failing()
                 elif marked := self._signature(key, failing[key][0]):
@@ -90,25 +84,25 @@ class Inquiry:
                 return [*findings, Finding(key, None, _CUT_SHORT)]
         return findings
 
-    def _failing(self, *more: Placed) -> Failing:
+    def _failing(self, *more: PlacedFault) -> Failing:
         return failing_in(self._evidence, [*self._accepted, *more], self._direction)
 
-    def _explain(self, key: Key, before: Failing) -> list[Placed]:
+    def _explain(self, key: Key, before: Failing) -> list[PlacedFault]:
         """The faults whose replay makes this tensor right and no other wrong."""
         if not before[key][1].seen[key].any() and key.direction != FORWARD:
             return []  # No gradient got here, and no known fault cuts the graph.
-        # Most faults are in every layer, so the ones already met come first.
+        # Most faults are in every layer, so the ones already found come first.
         share = self._measure(key, before[key][1], [])[1]
-        again = dict.fromkeys(placed._replace(layers=(key.layer,)) for placed in self._shared.met)
-        tried = [_Tried(placed, share(placed)) for placed in again if self._reaches(placed, key)]
+        again = dict.fromkeys(placed._replace(layers=(key.layer,)) for placed in self._state.found)
+        tried = [_Attempt(placed, share(placed)) for placed in again if self._reaches(placed, key)]
         if found := self._vanishing(key, before, [], tried):
             return found
-        partial: list[Placed] = []
+        partial: list[PlacedFault] = []
         failing = before
         while key in failing:
             tried = list(self._try_all(key, failing[key][1], partial))
             if found := self._vanishing(key, before, partial, tried):
-                return self._needed(key, found)
+                return self._without_redundant(key, found)
             helping = [item for item in tried if not item.fitted and item.share < _PROGRESS]
             if not helping or len(partial) + 1 == self._together:
                 break
@@ -117,8 +111,9 @@ class Inquiry:
         return []
 
     def _vanishing(
-        self, key: Key, before: Failing, partial: list[Placed], tried: Sequence[_Tried]
-    ) -> list[Placed]:
+        self, key: Key, before: Failing, partial: list[PlacedFault], tried: Sequence[_Attempt]
+    ) -> list[PlacedFault]:
+        """`partial` and the attempt that makes the tensor pass, unless several causes or none do."""
         passing = []
         for placed, share, _ in tried:
             if share <= _SHRINK:
@@ -132,54 +127,58 @@ class Inquiry:
         # A wrong cause is worse than none.
         return [*partial, best[0]] if len({placed.cause for placed in best}) == 1 else []
 
-    def _needed(self, key: Key, faults: list[Placed]) -> list[Placed]:
-        """Without the early guesses that the later ones made pointless."""
+    def _without_redundant(self, key: Key, faults: list[PlacedFault]) -> list[PlacedFault]:
+        """Drop each guessed fault that the others already explain."""
         for placed in faults[:-1]:
             rest = [other for other in faults if other is not placed]
             faults = faults if key in self._failing(*rest) else rest
         return faults
 
-    def _try_all(self, key: Key, evidence: Evidence, partial: list[Placed]) -> Iterator[_Tried]:
+    def _try_all(self, key: Key, evidence: Evidence, partial: list[PlacedFault]) -> Iterator[_Attempt]:
         residual, share = self._measure(key, evidence, partial)
 
-        def try_family(cause: str, family: Family, layers: tuple[int, ...]) -> Iterator[_Tried]:
-            def at(value: float) -> Placed:
-                return Placed(cause, family.at(value), layers)
+        def try_values(cause: str, fitted_fault: FittedFault, layers: tuple[int, ...]) -> Iterator[_Attempt]:
+            def at(value: float) -> PlacedFault:
+                return PlacedFault(cause, fitted_fault.at(value), layers)
 
-            left, start = min((share(at(value)), value) for value in family.usual)
-            yield _Tried(at(start), left)
+            left, start = min((share(at(value)), value) for value in fitted_fault.usual)
+            yield _Attempt(at(start), left)
             worth_fitting = _EXACT < left < math.inf and left != 1
-            value = fit(lambda value: residual(at(value)), start, family.plausible) if worth_fitting else None
+            value = (
+                fit(lambda value: residual(at(value)), start, fitted_fault.plausible)
+                if worth_fitting
+                else None
+            )
             if value is not None and share(at(value)) <= _SHRINK:
                 yield from (
-                    _Tried(at(each), share(at(each)), True)
+                    _Attempt(at(each), share(at(each)), True)
                     for each in roundings(value)
-                    if family.plausible(each)
+                    if fitted_fault.plausible(each)
                 )
 
         for layers in self._scopes():
             for cause, known in KNOWN.items():
-                for suspect in known.suspects(self._scenes[layers[0]]):
-                    placed = Placed(
-                        cause, suspect.example if isinstance(suspect, Family) else suspect, layers
+                for suspect in known.suspects(self._suspected[layers[0]]):
+                    placed = PlacedFault(
+                        cause, suspect.example if isinstance(suspect, FittedFault) else suspect, layers
                     )
-                    if self._reaches(placed, key) and isinstance(suspect, Family):
-                        yield from try_family(cause, suspect, layers)
+                    if self._reaches(placed, key) and isinstance(suspect, FittedFault):
+                        yield from try_values(cause, suspect, layers)
                     elif self._reaches(placed, key):
-                        yield _Tried(placed, share(placed))
+                        yield _Attempt(placed, share(placed))
 
     def _measure(
-        self, key: Key, evidence: Evidence, partial: list[Placed]
-    ) -> tuple[Callable[[Placed], np.ndarray], Callable[[Placed], float]]:
+        self, key: Key, evidence: Evidence, partial: list[PlacedFault]
+    ) -> tuple[Callable[[PlacedFault], np.ndarray], Callable[[PlacedFault], float]]:
         """What one more fault leaves of the error: as an array, and as a share."""
         sample, faults = evidence.sample or evidence, [*self._accepted, *partial]
         base = root_mean_square(sample.residual(faults, key))
 
-        def residual(placed: Placed) -> np.ndarray:
+        def residual(placed: PlacedFault) -> np.ndarray:
             self._spend(sample, placed, key)
             return sample.residual([*faults, placed], key)
 
-        def share(placed: Placed) -> float:
+        def share(placed: PlacedFault) -> float:
             left = residual(placed)
             if not left.size or not base or not math.isfinite(error := root_mean_square(left)):
                 return math.inf
@@ -188,10 +187,11 @@ class Inquiry:
         return residual, share
 
     def _scopes(self) -> list[tuple[int, ...]]:
-        layers = tuple(self._scenes)
+        """Where a fault is tried: in each layer alone, and in all of them."""
+        layers = tuple(self._suspected)
         return [*zip(layers), layers] if len(layers) > 1 else [layers]
 
-    def _reaches(self, placed: Placed, key: Key) -> bool:
+    def _reaches(self, placed: PlacedFault, key: Key) -> bool:
         """Whether a fault acts between the last tensor that the target shows and this one."""
         fault = placed.fault
         site = Key(placed.layers[0 if fault.direction == FORWARD else -1], fault.direction, fault.site)
@@ -202,10 +202,10 @@ class Inquiry:
             return True
         if site.layer > key.layer + 1:  # Going backward, the layer between would have shown it.
             return False
-        shields = (
-            seen for seen in self._evidence[0].seen if seen.direction == key.direction and _shields(seen)
+        restarts = (
+            seen for seen in self._evidence[0].seen if seen.direction == key.direction and _is_restart(seen)
         )
-        return not site.is_parameter and not any(site.order <= seen.order < key.order for seen in shields)
+        return not site.is_parameter and not any(site.order <= seen.order < key.order for seen in restarts)
 
     def _signature(self, key: Key, comparison: Comparison) -> list[Finding]:
         if comparison.difference and comparison.difference.non_finite:
@@ -220,19 +220,19 @@ class Inquiry:
         rounding = signatures.matching_rounding(sample, self._accepted, key, self._roundings(sample, key))
         return _findings_of(rounding, key) if rounding else []
 
-    def _roundings(self, evidence: Evidence, key: Key) -> Iterator[tuple[Placed, float]]:
-        for fault, needed in signatures.rounding_suspects(key):
+    def _roundings(self, evidence: Evidence, key: Key) -> Iterator[tuple[PlacedFault, float]]:
+        for fault, needed in signatures.rounding_suspects(evidence.stack.oracle.fixture.architecture, key):
             for layers in self._scopes():
-                if self._reaches(placed := Placed("reduced-precision", fault, layers), key):
+                if self._reaches(placed := PlacedFault("reduced-precision", fault, layers), key):
                     self._spend(evidence, placed, key)
                     yield placed, needed
 
-    def _spend(self, evidence: Evidence, placed: Placed, key: Key) -> None:
+    def _spend(self, evidence: Evidence, placed: PlacedFault, key: Key) -> None:
         stack = evidence.stack
         passes = key.layer - placed.layers[0] + 1 if key.direction == FORWARD else 3 * len(stack.layers)
         weights = sum(array.size for array in stack.layers[key.layer].weights.values())
-        self._shared.operations -= 2 * len(stack.x) * weights * passes
-        if self._shared.operations < 0:
+        self._state.operations -= 2 * len(stack.x) * weights * passes
+        if self._state.operations < 0:
             raise _OutOfBudget
 
 
@@ -240,14 +240,16 @@ def non_finite(key: Key) -> Finding:
     return Finding(key, "non-finite", "NaN or infinity first appears here", KNOWN["non-finite"].remedy)
 
 
-def _shields(key: Key) -> bool:
+def _is_restart(key: Key) -> bool:
     """Whether a replay that starts afresh from this tensor forgets all that came before it."""
     if key.direction == FORWARD:
         return key.name not in QKV  # They are computed side by side.
-    return key.name in ("output", "ffn.norm", "ffn.residual", "attention.norm", "attention.residual")
+    return key.name == "output" or any(
+        key.name in (block.residual, block.norm.writes) for block in BERT.blocks
+    )
 
 
-def _findings_of(placed: Placed, key: Key) -> list[Finding]:
+def _findings_of(placed: PlacedFault, key: Key) -> list[Finding]:
     fault, remedy = placed.fault, KNOWN[placed.cause].remedy
     return [
         Finding(_shown_at(fault, layer, key), placed.cause, fault.detail, remedy) for layer in placed.layers
@@ -257,7 +259,7 @@ def _findings_of(placed: Placed, key: Key) -> list[Finding]:
 def _shown_at(fault: Fault, layer: int, key: Key) -> Key:
     """The first tensor that the fault changes, which the target may not have shown."""
     if fault.direction == FORWARD:
-        return Key(layer, FORWARD, _SHOWN_AS.get(fault.site, fault.site))
+        return Key(layer, FORWARD, shown_as(fault.site))
     if layer == key.layer:
         return key
     return Key(layer, fault.direction, "input" if fault.site in UNSEEN else fault.site)

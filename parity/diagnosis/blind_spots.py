@@ -6,16 +6,15 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from bert_parity.fixtures.scenarios.fixture import Fixture
-from bert_parity.parity.core.arrays import cast
 from bert_parity.parity.core.comparison import Comparison
 from bert_parity.parity.core.probes import probe_fixture
 from bert_parity.parity.core.settings import Settings
 from bert_parity.parity.core.sizes import oracle_module
 from bert_parity.parity.core.tensors import CHAIN, FORWARD, PROBE, Key
 from bert_parity.parity.core.trace import Header, MemoryTrace
-from bert_parity.parity.diagnosis.edits import Scene
+from bert_parity.parity.diagnosis.edits import LayerUnderTest
+from bert_parity.parity.diagnosis.evidence import PlacedFault, Stack, few_sequences
 from bert_parity.parity.diagnosis.faults import KNOWN
-from bert_parity.parity.diagnosis.replay import Placed, Stack, few_sequences
 from bert_parity.parity.oracle.model import Oracle
 from bert_parity.parity.verdict.judge import Judge
 from bert_parity.parity.verdict.references import OracleReference
@@ -52,22 +51,22 @@ def affordable(fixture: Fixture) -> Fixture:
 
 
 class Experiment:
-    """`false_alarms` fail with no fault planted, under a tolerance that is too tight. They prove nothing."""
+    """`false_alarms` are the tensors that fail with no fault planted, under too tight a tolerance."""
 
     def __init__(self, fixture: Fixture, settings: Settings) -> None:
         oracle_module(fixture, "cpu")
-        self._settings, self._oracle = settings, Oracle(fixture, settings.dtype)
-        self._probe = replace(self._oracle, fixture=probe_fixture(fixture, settings.dtype))
+        self._settings, self._oracle = settings, Oracle(fixture, settings.precision)
+        self._probe = replace(self._oracle, fixture=probe_fixture(fixture, settings.precision))
         (control,) = self._judged([self._trace([])])
         self.false_alarms = {(item.case, item.key) for item in control if not item.passed}
 
     def trials(self, layer: int) -> Iterator[Trial]:
-        scene = Scene(self._oracle.fixture.config)
+        under_test = LayerUnderTest(self._oracle.fixture.config)
         # A fault that the config rules out, such as the other GELU in a ReLU model, has nothing to plant.
         waiting = [
-            Placed(cause, fault, (layer,))
+            PlacedFault(cause, fault, (layer,))
             for cause, known in KNOWN.items()
-            if (fault := known.planted(scene))
+            if (fault := known.planted(under_test))
         ]
         while waiting:
             first = self._trace(waiting[:1])
@@ -78,7 +77,7 @@ class Experiment:
                 self._trial, batch, self._judged([first, *(self._trace([item]) for item in batch[1:])])
             )
 
-    def _trace(self, faults: Sequence[Placed]) -> MemoryTrace:
+    def _trace(self, faults: Sequence[PlacedFault]) -> MemoryTrace:
         # The oracle has no backward pass for pre-norm.
         backward = not self._settings.forward_only and all(item.cause != "norm-order" for item in faults)
         cases = {CHAIN: _planted(self._oracle, faults, backward), PROBE: _planted(self._probe, faults, False)}
@@ -91,7 +90,7 @@ class Experiment:
             judgements = Judge(self._oracle.fixture, self._settings, reference).judge(lambda: named)
         return [judgements[name].comparisons for name in named]
 
-    def _trial(self, placed: Placed, comparisons: Sequence[Comparison]) -> Trial:
+    def _trial(self, placed: PlacedFault, comparisons: Sequence[Comparison]) -> Trial:
         telling = [item for item in comparisons if (item.case, item.key) not in self.false_alarms]
         failed = {(item.case, item.key) for item in telling if not item.passed}
         counted = [item for item in telling if item.case != PROBE or placed.cause == _PROBED_FOR]
@@ -105,7 +104,7 @@ class Experiment:
         )
 
 
-def _planted(oracle: Oracle, faults: Sequence[Placed], backward: bool) -> dict[Key, np.ndarray]:
+def _planted(oracle: Oracle, faults: Sequence[PlacedFault], backward: bool) -> dict[Key, np.ndarray]:
     fixture = oracle.fixture
     sequences = np.flatnonzero(fixture.lengths).tolist()
     x, dy = (
@@ -114,4 +113,6 @@ def _planted(oracle: Oracle, faults: Sequence[Placed], backward: bool) -> dict[K
     )
     stack = Stack.over(oracle, range(oracle.depth), sequences, x, dy if backward else None)
     with np.errstate(all="ignore"):
-        return {key: cast(array, oracle.dtype) for key, array in stack.run(faults, {}, honest=True).items()}
+        return {
+            key: oracle.precision.store(array) for key, array in stack.run(faults, {}, honest=True).items()
+        }

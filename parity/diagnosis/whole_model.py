@@ -12,13 +12,14 @@ from bert_parity.parity.core.outer_inputs import looked_up
 from bert_parity.parity.core.results import Finding
 from bert_parity.parity.core.tensors import BACKWARD, CHAIN, EMBEDDINGS, FORWARD, UNTYPED, Key
 from bert_parity.parity.core.trace import Tensors
+from bert_parity.parity.diagnosis.fault_search import UNEXPLAINED, non_finite
 from bert_parity.parity.diagnosis.faults import KNOWN, USUAL_EPS, eps_detail, gradient_detail
 from bert_parity.parity.diagnosis.fitting import fit, roundings
-from bert_parity.parity.diagnosis.inquiry import UNEXPLAINED, non_finite
 from bert_parity.parity.diagnosis.signatures import dropout_scale
 from bert_parity.parity.oracle.arithmetic import Exact, Honest
-from bert_parity.parity.oracle.ends import embed, pool
+from bert_parity.parity.oracle.embeddings import embed
 from bert_parity.parity.oracle.model import Oracle
+from bert_parity.parity.oracle.pooler import pool
 from bert_parity.parity.verdict.allowance import expect
 from bert_parity.parity.verdict.outer import of_embeddings, of_pooler
 
@@ -37,8 +38,8 @@ class _Suspect(NamedTuple):
     remedy: str = ""
 
 
-def explain_end(oracle: Oracle, trace: Tensors, failures: Sequence[Comparison]) -> list[Finding]:
-    """`failures` are those of one end, in their order, and the oracle's fixture has embeddings."""
+def explain_outer(oracle: Oracle, trace: Tensors, failures: Sequence[Comparison]) -> list[Finding]:
+    """`failures` are the embeddings' or the pooler's, in order. The oracle's fixture has their weights."""
     if failures[0].key.layer != EMBEDDINGS:
         failures = _poolers_own(oracle, trace, failures)
     if not failures or failures[0].difference is None:
@@ -58,7 +59,9 @@ def explain_end(oracle: Oracle, trace: Tensors, failures: Sequence[Comparison]) 
         return [non_finite(key)]
     error = root_mean_square(seen - right(Exact()))
     for cause, detail, replay, remedy in suspects:
-        left = expect(replay(Exact()), replay(Honest(oracle.dtype)), oracle.dtype).compare(CHAIN, key, seen)
+        left = expect(replay(Exact()), replay(Honest(oracle.precision)), oracle.precision).compare(
+            CHAIN, key, seen
+        )
         if left.passed and left.error <= _LEFT * error:
             return [Finding(key, cause, detail, remedy or (KNOWN[cause].remedy if cause else ""))]
     return [Finding(key, None, UNEXPLAINED)]
@@ -69,7 +72,7 @@ def _encoders_output(oracle: Oracle, trace: Tensors) -> np.ndarray:
 
 
 def _alone(oracle: Oracle, trace: Tensors, layer: int) -> dict[Key, Expected]:
-    """What is expected of an end, on the input that it had in the trace."""
+    """What is expected of the embeddings or the pooler, on the input that it had in the trace."""
     if layer == EMBEDDINGS:
         return of_embeddings(oracle, trace.header.embedded, CHAIN, backward=True)
     output = _encoders_output(oracle, trace)
@@ -77,7 +80,7 @@ def _alone(oracle: Oracle, trace: Tensors, layer: int) -> dict[Key, Expected]:
 
 
 def _poolers_own(oracle: Oracle, trace: Tensors, failures: Sequence[Comparison]) -> list[Comparison]:
-    """Without those in which it only passed on the encoder's error."""
+    """Drop the failures in which the pooler only passed on the encoder's error."""
     alone = _alone(oracle, trace, oracle.depth)
     return [item for item in failures if item.key in alone and not _fits(trace, item, alone[item.key].value)]
 
@@ -88,7 +91,7 @@ def _fits(trace: Tensors, failure: Comparison, value: np.ndarray, factor: float 
 
 
 def _explain_gradients(oracle: Oracle, trace: Tensors, failures: Sequence[Comparison]) -> Finding:
-    """A factor is named only if it mends all of the end's wrong gradients."""
+    """A factor is named only if it mends all of the wrong gradients."""
     first = failures[0]
     key, seen = first.key, upload(trace.read(CHAIN, first.key), np)
     if first.difference and first.difference.non_finite:
@@ -109,13 +112,15 @@ def _explain_gradients(oracle: Oracle, trace: Tensors, failures: Sequence[Compar
 
 def _embed(
     oracle: Oracle,
-    count: Exact,
+    arithmetic: Exact,
     ids: dict[str, np.ndarray],
     weights: dict[str, np.ndarray] | None = None,
     eps: float | None = None,
     factor: np.ndarray | float = 1.0,
 ) -> np.ndarray:
-    return count.rounded(embed(oracle, count, ids, weights, eps) * np.asarray(factor, count.dtype))
+    return arithmetic.rounded(
+        embed(oracle, arithmetic, ids, weights, eps) * np.asarray(factor, arithmetic.dtype)
+    )
 
 
 def _embedding_suspects(
@@ -137,7 +142,7 @@ def _embedding_suspects(
 def _eps_values(oracle: Oracle, right: Replay, seen: np.ndarray) -> Iterator[float]:
     yield from USUAL_EPS
     # The rows' variances are alike, so in half precision some eps would fit any slight shrinking.
-    if oracle.dtype == "float32":
+    if not oracle.precision.is_narrow:
         fitted = fit(lambda eps: seen - right(Exact(), eps=eps), USUAL_EPS[0], lambda eps: 0 <= eps <= 1)
         yield from (eps for eps in roundings(fitted or 0.0) if 0 < eps <= 1)
 
