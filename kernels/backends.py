@@ -1,4 +1,4 @@
-"""Which back end serves a call."""
+"""Which back end serves a call, and whether it may replay CUDA graphs."""
 
 from __future__ import annotations
 
@@ -9,12 +9,13 @@ from contextlib import contextmanager
 from bert_parity.kernels.cuda.launch import runtime
 from bert_parity.kernels.cuda.launch.runtime import cuda_problem
 
-__all__ = ["BACKENDS", "backend_name", "cuda_problem", "use_backend"]
+__all__ = ["BACKENDS", "backend_name", "cuda_problem", "use_backend", "use_replay"]
 
 BACKENDS = ("auto", "cuda", "cuda-portable")
 
 # Process-wide, not per thread: frameworks run backward passes on threads of their own.
 _requested = os.environ.get("BERT_PARITY_BACKEND") or "auto"
+_replay = os.environ.get("BERT_PARITY_REPLAY") != "0"
 
 
 def _checked(name: str) -> str:
@@ -37,6 +38,21 @@ def use_backend(name: str) -> Iterator[None]:
         yield
     finally:
         _requested = previous
+
+
+@contextmanager
+def use_replay(on: bool) -> Iterator[None]:
+    """Turn CUDA graphs on or off for the whole process, in place of $BERT_PARITY_REPLAY. No bit changes."""
+    global _replay
+    previous, _replay = _replay, on
+    try:
+        yield
+    finally:
+        _replay = previous
+
+
+def replay_is_on() -> bool:
+    return _replay
 
 
 def backend_name(device: int | None) -> str:

@@ -1,139 +1,97 @@
-"""Replaying a sequence of ops from a CUDA graph, where launching them takes longer than running them.
-
-What a sequence launches is a pure function of its settings, its shapes and its addresses, and a caching
-allocator hands out the same addresses step after step. So a graph is looked up under all three. It owns no
-memory and copies nothing, and a call that finds none simply runs the ops: the bits are the same either way.
-"""
+"""Repeating a sequence of ops on a device, at little cost to the host once its shapes are known."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
 
+from bert_parity.kernels.backends import replay_is_on
 from bert_parity.kernels.context import Context
 from bert_parity.kernels.core.buffer import Buffer
-from bert_parity.kernels.cuda.launch import graph
-from bert_parity.kernels.cuda.launch.runtime import Allocator
-from bert_parity.kernels.ops.checks import ALIGNMENT
+from bert_parity.kernels.cuda.launch.dry_run import DryQueue, lay_out, region_of
+from bert_parity.kernels.cuda.launch.runtime import Allocator, Queue
+from bert_parity.kernels.cuda.launch.script import Home, KeyField, Script
 
 Buffers = Sequence[Buffer | None]
-Ops = Callable[[Context], Buffers]
+Key = int | Buffer | None
+Ops = Callable[[Context, Buffers, Key], Buffers]
 
-_SCRATCH_ALIGNMENT = 512
-
-
-class _Place(NamedTuple):
-    """Where one of the ops' allocations lies: in a result, or at an offset in the scratch memory."""
-
-    result: int | None
-    offset: int
+_KEY_BASE = 0
 
 
-class _Script(NamedTuple):
-    """The memory that the ops ask for, in their order."""
+class _Scripted:
+    """A script whose addresses are the dropout key, the inputs, the results and the scratch."""
 
-    results: list[tuple[tuple[int, ...], str] | None]
-    places: list[_Place]
-    scratch_bytes: int
+    def __init__(self, ctx: Context, queue: Queue, run: Ops, inputs: Buffers, key: Key) -> None:
+        dry = DryQueue(queue)
+        # A key that is a number is filled in like an address, and so stands in as one.
+        dry_key = dry.stand_in(key if isinstance(key, Buffer) else Buffer(0, (), "int64"))
+        dry_inputs = [x and dry.stand_in(x) for x in inputs]
+        given = None if key is None else dry_key if isinstance(key, Buffer) else dry_key.pointer
+        results = run(ctx.on_queue(dry), dry_inputs, given)
 
-
-@dataclass(eq=False, slots=True)
-class _Form:
-    script: _Script | None = None
-
-
-@dataclass(slots=True)
-class _Site:
-    visited: bool = False
-    graph: graph.Graph | None = None
+        bases = [region_of(x) for x in (dry_key, *dry_inputs, *results) if x]
+        homes = {region: Home(base) for base, region in enumerate(bases)}
+        if len(homes) != len(bases):
+            raise RuntimeError("repeated ops must return distinct buffers that they allocated themselves")
+        scratch = lay_out(region for region in dry.allocations if region not in homes)
+        homes |= {region: Home(len(bases), offset) for region, offset in scratch.offsets.items()}
+        self.script = Script(dry, dry.launches, homes, KeyField(_KEY_BASE, isinstance(key, Buffer)))
+        self.results = [x and (x.shape, x.dtype) for x in results]
+        self.scratch_bytes = scratch.size
 
 
 @functools.lru_cache(maxsize=512)
-def _form(*description: Hashable) -> _Form:
-    return _Form()
+def _slot(*description: Hashable) -> list[_Scripted]:
+    return []
 
 
-@functools.lru_cache(maxsize=1024)
-def _site(form: _Form, *addresses: int) -> _Site:
-    return _Site()
-
-
-def replay_stream(ctx: Context) -> int | None:
-    """The stream on which graphs would run: None on the host, and inside the caller's own capture."""
-    queue = ctx._queue
-    if queue is None or ctx.device is None or graph.is_capturing(queue.stream):
+def graph_stream(ctx: Context) -> int | None:
+    """The stream on which graphs would run. None on the host, in the caller's capture, or with replay off."""
+    queue = ctx.queue
+    if queue is None or ctx.device is None or not replay_is_on() or not queue.can_launch_graphs():
         return None
     return queue.stream
 
 
-def replayed(
-    ctx: Context, run: Ops, inputs: Buffers, settings: Hashable, lasting: Allocator | None = None
+def repeat(
+    ctx: Context,
+    run: Ops,
+    settings: Hashable,
+    inputs: Buffers,
+    key: Key = None,
+    *,
+    first_site: int = 0,
+    graphs: bool = False,
+    allocate: Allocator | None = None,
 ) -> Buffers:
-    """`run(ctx)`, from a graph if it has run at these addresses before.
+    """`run(ctx, inputs, key)`, from a script.
 
-    `run` must only queue ops, touch no memory but `inputs` and its own allocations, and return whole
-    allocations. All else that it depends on belongs in `settings`. A caller that keeps the results' and the
-    scratch memory from call to call lends it through `lasting`.
+    `run` must only call ops, and return distinct buffers that they allocated.
+
+    Args:
+        settings: All that `run` depends on but its arguments, other buffers included.
+        first_site: Added to every dropout site, so that the layers of a stack share one script.
+        graphs: The same addresses tend to come back, so CUDA graphs pay.
+        allocate: Where the results and the scratch come from, if not from `ctx`.
     """
-    stream = replay_stream(ctx)
-    if stream is None or ctx.device is None:
-        return run(ctx)
-    layouts = [x and (x.shape, x.dtype, x.strides, x.device, x.pointer % ALIGNMENT) for x in inputs]
-    form = _form(settings, ctx.backend, ctx.device, *layouts)
-    if form.script is None:
-        form.script, first_results = _rehearse(ctx, stream, run)
-        return first_results
+    queue = ctx.queue
+    if queue is None or ctx.device is None:
+        return run(ctx, inputs, key)
+    layouts = [x and (x.shape, x.dtype, x.strides, x.device, x.pointer % 16) for x in inputs]
+    key_layout = (key.shape, key.dtype, key.device) if isinstance(key, Buffer) else key is None
+    slot = _slot(settings, ctx.backend, ctx.device, key_layout, *layouts)
+    if not slot:
+        slot.append(_Scripted(ctx, queue, run, inputs, key))
+    scripted, empty = slot[0], allocate or ctx.empty
 
-    script, allocate = form.script, lasting or ctx.empty
-    results = [None if layout is None else allocate(*layout) for layout in script.results]
-    scratch = allocate((script.scratch_bytes,), "uint8")
-    site = _site(form, *[x.pointer for x in (*inputs, *results, scratch) if x])
-    if site.graph is None:
-
-        def run_on(chosen: int) -> None:
-            run(Context(_placing(script, results, scratch), ctx.device, chosen))
-
-        if not (site.visited or lasting):  # addresses that never come back are not worth a capture
-            site.visited = True
-            run_on(stream)
-            return results
-        site.graph = graph.capture(ctx.device, run_on)
-    site.graph.launch(stream)
+    results = [layout and empty(*layout) for layout in scripted.results]
+    scratch = empty((scripted.scratch_bytes,), "uint8")
+    key_base = key.pointer if isinstance(key, Buffer) else (key or 0) % 2**64
+    addresses = key_base, *[x.pointer for x in (*inputs, *results, scratch) if x]
+    # A key that is a number would be part of the graph, and is new on every call.
+    if graphs and not first_site and not isinstance(key, int) and graph_stream(ctx) is not None:
+        scripted.script.replay(queue, addresses)
+    else:
+        scripted.script.launch(queue, addresses, first_site)
     return results
-
-
-def _rehearse(ctx: Context, stream: int, run: Ops) -> tuple[_Script, Buffers]:
-    """Run the ops, which also loads their kernels, and note what they allocate."""
-    allocations: list[Buffer] = []
-
-    def allocate(shape: tuple[int, ...], dtype: str) -> Buffer:
-        allocations.append(ctx.empty(shape, dtype))
-        return allocations[-1]
-
-    results = run(Context(allocate, ctx.device, stream))
-    positions = {id(result.owner): position for position, result in enumerate(results) if result}
-    places, end = [], 0
-    for allocation in allocations:
-        position = positions.get(id(allocation.owner))
-        places.append(_Place(position, end if position is None else 0))
-        if position is None:
-            end += -(-allocation.span // _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT
-    if sum(place.result is not None for place in places) != sum(result is not None for result in results):
-        raise RuntimeError("replayed ops must return distinct buffers that they allocated themselves")
-    layouts = [None if result is None else (result.shape, result.dtype) for result in results]
-    return _Script(layouts, places, end), results
-
-
-def _placing(script: _Script, results: Buffers, scratch: Buffer) -> Allocator:
-    """An allocator that deals out memory which is already there."""
-    places = iter(script.places)
-
-    def allocate(shape: tuple[int, ...], dtype: str) -> Buffer:
-        position, offset = next(places)
-        home = scratch if position is None else results[position]
-        assert home is not None
-        return Buffer(home.pointer + offset, shape, dtype, home.owner, home.device)
-
-    return allocate

@@ -21,11 +21,12 @@ from bert_parity.encoders.core.operation import (
     gradient_for,
 )
 from bert_parity.kernels import ops
+from bert_parity.kernels.context import Context
 from bert_parity.kernels.core import views
 from bert_parity.kernels.core.buffer import Buffer, Heads, split_heads
 from bert_parity.kernels.core.dropout import site
 from bert_parity.kernels.core.sequences import Sequences
-from bert_parity.kernels.replay import replayed
+from bert_parity.kernels.replay import repeat
 
 EPS = 1e-5
 ATTENTION_SITE, OUTPUT_SITE = site(0, "attention"), site(0, "attention_output")
@@ -63,22 +64,23 @@ class MultiheadAttention(Operation):
     mask_kind: str
 
     def forward(self, call: Call, inputs: Buffers) -> Sequence[Buffer]:
-        return self._replayed(call, lambda call: _Pass(self, call, inputs).forward(), inputs, call.save)
+        return self._repeat(call, lambda call, given: _Pass(self, call, given).forward(), inputs, call.save)
 
     def backward(
         self, call: Call, inputs: Buffers, saved: Buffers, d_results: Buffers, wanted: Wanted
     ) -> Buffers:
-        def run(call: Call) -> Buffers:
-            return _Pass(self, call, inputs).backward(saved, d_results[0], wanted)
+        def run(call: Call, given: Buffers) -> Buffers:
+            return _Pass(self, call, given[: len(inputs)]).backward(
+                given[len(inputs) : -1], given[-1], wanted
+            )
 
-        return self._replayed(call, run, [*inputs, *saved, d_results[0]], tuple(wanted))
+        return self._repeat(call, run, [*inputs, *saved, d_results[0]], tuple(wanted))
 
-    def _replayed(self, call: Call, run: Any, buffers: Buffers, settings: Any) -> Buffers:
-        if isinstance(call.key, int):  # it would be part of the graph, and is new on every call
-            return run(call)
-        return replayed(
-            call.ctx, lambda ctx: run(call._replace(ctx=ctx)), [*buffers, call.key], (self, settings)
-        )
+    def _repeat(self, call: Call, run: Any, buffers: Buffers, settings: Any) -> Buffers:
+        def run_on(ctx: Context, given: Buffers, key: Any) -> Buffers:
+            return run(call._replace(ctx=ctx, key=key), given)
+
+        return repeat(call.ctx, run_on, (self, settings), buffers, call.key, graphs=True)
 
     def layouts(self, inputs: Sequence[Any], save: bool) -> Sequence[Layout]:
         length, batch, width = shape = inputs[QUERY].shape

@@ -21,7 +21,7 @@ from bert_parity.kernels.core.buffer import Buffer
 from bert_parity.kernels.core.views import narrow, select, strides_of
 from bert_parity.kernels.ops.checks import require_device, require_float
 from bert_parity.kernels.ops.decoding import MAX_HEAD_SIZE
-from bert_parity.kernels.replay import replay_stream, replayed
+from bert_parity.kernels.replay import graph_stream, repeat
 
 _LEAST_CAPACITY = 32
 _HELD_BUFFERS = 64
@@ -72,8 +72,7 @@ class FusedDecoder:
         position = past.shape[2]
         with self._lock:
             if position == 0:
-                begin = functools.partial(self._begin, memory=source, cache=remembered)
-                replayed(ctx, begin, (source, remembered), (self._identity, "begin"))
+                repeat(ctx, self._begin, (self._identity, "begin"), (source, remembered), graphs=True)
             storage = self._storage(ctx, self_cache, past, remembered.shape[3])
             out = self._advance(ctx, x, position, (storage, remembered, counts), source.shape[1])
         longer = self.first_steps(storage.owner, position + 1)
@@ -97,7 +96,7 @@ class FusedDecoder:
         return storage
 
     def _advance(self, ctx: Context, x: Buffer, step: int, state: tuple[Buffer, ...], longest: int) -> Buffer:
-        stream = replay_stream(ctx)
+        stream = graph_stream(ctx)
 
         def lasting(role: str, shape: tuple[int, ...], dtype: str) -> Buffer:
             if stream is None:
@@ -112,12 +111,13 @@ class FusedDecoder:
         ops.copy_into(ctx, x, rows)
         ops.set_position(ctx, position, step)
         inputs = rows, position, *state
-        [result] = replayed(
+        [result] = repeat(
             ctx,
-            lambda ctx: [self._layers(ctx, inputs, longest)],
-            inputs,
+            lambda ctx, given, _: [self._layers(ctx, given, longest)],
             (self._identity, longest),
-            functools.partial(lasting, "replay"),
+            inputs,
+            graphs=True,
+            allocate=functools.partial(lasting, "replay"),
         )
         assert result is not None
         if stream is None:
@@ -126,7 +126,7 @@ class FusedDecoder:
         ops.copy_into(ctx, result, out)
         return out
 
-    def _layers(self, ctx: Context, inputs: Sequence[Buffer], longest: int) -> Buffer:
+    def _layers(self, ctx: Context, inputs: Sequence[Any], longest: int) -> Buffer:
         given, position, storage, remembered, counts = inputs
         x, heads = given.reshape(given.shape[0], self._width), self._heads
         remembered, counts = ops.convert(ctx, remembered, self._dtype), ops.convert(ctx, counts, "int32")
@@ -151,8 +151,9 @@ class FusedDecoder:
             x = dense(inner, ffn.out_kernel, ffn.out_bias, residual=x)
         return x.reshape(*given.shape)
 
-    def _begin(self, ctx: Context, memory: Buffer, cache: Buffer) -> list[Buffer]:
+    def _begin(self, ctx: Context, inputs: Sequence[Any], key: Any) -> list[Buffer]:
         """What a first step does besides: it takes up changes to the weights, and fills the memory cache."""
+        memory, cache = inputs
         self._join_projections(ctx)
         rows = as_rows(ctx, "memory", memory, self._dtype)
         for index in range(len(self._weights)):

@@ -132,7 +132,7 @@ class Bridge:
         """The `key` for `apply`: the user's, or one drawn from the framework's generator."""
         raise NotImplementedError
 
-    def check_mask_later(self, census: Tensor) -> None:
+    def check_mask_later(self, counts: Tensor) -> None:
         """Have the graph being built fail on an unclear float mask, if the framework can."""
 
 

@@ -27,7 +27,7 @@ def _holds_packed_input(saved: Sequence[Any]) -> bool:
 
 @dataclass(frozen=True)
 class EdgeLayer(EncoderLayer):
-    """`EncoderLayer`'s inputs, then to_packed, to_padded and census. Its shapes depend on data."""
+    """`EncoderLayer`'s inputs, then to_packed, to_padded and counts. Its shapes depend on data."""
 
     mask_dtype: str | None = None
     """If set, `x` is the padded batch, and its offsets stand in place of the table."""

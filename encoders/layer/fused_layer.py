@@ -25,6 +25,7 @@ from bert_parity.kernels import ops
 from bert_parity.kernels.context import Context
 from bert_parity.kernels.core.buffer import Buffer
 from bert_parity.kernels.core.dropout import SITES, site
+from bert_parity.kernels.replay import repeat
 
 _WEIGHT_NAMES = tuple(f"the layer's {name}" for name in LayerWeights._fields)
 
@@ -65,7 +66,9 @@ class EncoderLayer(LayerSpec, Operation):
         def run_first(ctx: Context, buffers: Buffers, key: Any) -> Buffers:
             return run(first, call._replace(ctx=ctx, key=key), buffers)
 
-        return call.ctx.repeat(run_first, (first, what), inputs, call.key, site(self.index, SITES[0]))
+        return repeat(
+            call.ctx, run_first, (first, what), inputs, call.key, first_site=site(self.index, SITES[0])
+        )
 
     def forward(self, call: Call, inputs: Buffers) -> Sequence[Buffer]:
         return self._repeat(call, call.save, EncoderLayer._forward, inputs)

@@ -58,9 +58,9 @@ def key_mask(mask: Buffer, batch: tuple[int, ...] | None = None) -> Buffer:
     return Buffer(mask.pointer, (shape[0], shape[-1]), mask.dtype, mask.owner, mask.device, strides)
 
 
-def count_tokens(census: np.ndarray, size: int, dtype: str, either: bool) -> int:
+def count_tokens(counts: np.ndarray, size: int, dtype: str, either: bool) -> int:
     """The number of tokens kept, if the mask's meaning is clear."""
-    kept, ones, hidden, others = census.tolist()
+    kept, ones, hidden, others = counts.tolist()
     if not (either and is_float(dtype)):
         if hidden or others:
             raise ValueError(
@@ -82,7 +82,7 @@ def count_tokens(census: np.ndarray, size: int, dtype: str, either: bool) -> int
 
 @dataclass(frozen=True)
 class IndexMask(Operation):
-    """(mask, the padded batch or None) -> offsets, to_packed, to_padded, census."""
+    """(mask, the padded batch or None) -> offsets, to_packed, to_padded, counts."""
 
     either: bool
     """A float mask may be additive."""
@@ -101,8 +101,8 @@ class IndexMask(Operation):
         mask = key_mask(mask, padded and padded.shape[:2])
         index = ops.index_mask(call.ctx, mask, additive=None)
         if mask.device is None:  # free on the host, where compiled graphs are therefore checked too
-            count_tokens(index.census.array(), mask.size, mask.dtype, self.either)
-        return index.offsets, index.to_packed, index.to_padded.reshape(*mask.shape), index.census
+            count_tokens(index.counts.array(), mask.size, mask.dtype, self.either)
+        return index.offsets, index.to_packed, index.to_padded.reshape(*mask.shape), index.counts
 
     def layouts(self, inputs: Sequence[Any], save: bool) -> Sequence[Layout]:
         count, length = inputs[0].shape[0], inputs[0].shape[-1]
@@ -111,13 +111,13 @@ class IndexMask(Operation):
 
 def index_mask(bridge: Bridge, mask: Tensor, padded: Tensor | None, either: bool = True) -> Packing:
     """Index and check a mask. This is the one place where a padded call waits for the device."""
-    offsets, to_packed, to_padded, census = bridge.apply(IndexMask(either), (mask, padded))
-    dtype, counts = bridge.dtype(mask), bridge.read(census)
-    if counts is None:
+    offsets, to_packed, to_padded, counts = bridge.apply(IndexMask(either), (mask, padded))
+    dtype, on_host = bridge.dtype(mask), bridge.read(counts)
+    if on_host is None:
         if either and is_float(dtype):
-            bridge.check_mask_later(census)
+            bridge.check_mask_later(counts)
         return Packing(offsets, to_packed, to_padded, None)
-    return Packing(offsets, to_packed, to_padded, count_tokens(counts, to_packed.shape[0], dtype, either))
+    return Packing(offsets, to_packed, to_padded, count_tokens(on_host, to_packed.shape[0], dtype, either))
 
 
 def gather(call: Call, x: Buffer, index: Buffer, shape: tuple[int, ...]) -> Buffer:

@@ -32,7 +32,7 @@ class Ends:
     """What the first and last layers of a call need to unpad and pad by themselves."""
 
     index: Sequence[Tensor]
-    """to_packed, to_padded and census."""
+    """to_packed, to_padded and counts."""
     mask_dtype: str
     output_dtype: str
     full: bool = False

@@ -104,9 +104,9 @@ class TorchBridge(Bridge):
             given if isinstance(given, torch.Tensor) or torch.compiler.is_compiling() else checked_key(given)
         )
 
-    def check_mask_later(self, census: torch.Tensor) -> None:
-        if census.is_cuda:
-            clear = (census[3] == 0) & ((census[1] > 0) ^ (census[2] > 0))
+    def check_mask_later(self, counts: torch.Tensor) -> None:
+        if counts.is_cuda:
+            clear = (counts[3] == 0) & ((counts[1] > 0) ^ (counts[2] > 0))
             torch._assert_async(clear, "a float attention_mask is ambiguous here; pass a bool or integer one")
 
 

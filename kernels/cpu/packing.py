@@ -18,7 +18,7 @@ def index_mask(
     offsets: Buffer,
     to_packed: Buffer,
     to_padded: Buffer,
-    census: Buffer,
+    counts: Buffer,
 ) -> None:
     values = load(mask)
     zeros, ones, hidden = values == 0, values == 1, values <= _HIDDEN
@@ -28,7 +28,7 @@ def index_mask(
     to_packed.array()[...] = to_padded.array()[...] = -1
     to_packed.array()[: len(kept)] = kept
     to_padded.array()[kept] = np.arange(len(kept))
-    census.array()[...] = len(kept), ones.sum(), hidden.sum(), (~(zeros | ones | hidden)).sum()
+    counts.array()[...] = len(kept), ones.sum(), hidden.sum(), (~(zeros | ones | hidden)).sum()
 
 
 def gather_rows(x: Buffer, index: Buffer, *, out: Buffer) -> None:

@@ -22,7 +22,7 @@ class MaskIndex(NamedTuple):
     """[B * S]: for `gather_rows`, the padded row that each packed row comes from; then -1."""
     to_padded: Buffer
     """[B * S]: for `gather_rows`, the packed row that each padded row comes from, or -1."""
-    census: Buffer
+    counts: Buffer
     """[4]: how many entries are kept, are 1, are at most -1000, and are none of 0, 1 and at most -1000."""
 
 
@@ -30,7 +30,7 @@ def index_mask(ctx: Context, mask: Buffer, additive: bool | None = False) -> Mas
     """Index a [B, S] mask of any dtype, which may have holes.
 
     An additive mask keeps its zeros, and any other its non-zeros. With `additive=None` it counts as
-    additive if an entry is at most -1000. `census` lets the caller refuse a mask that is neither.
+    additive if an entry is at most -1000. `counts` lets the caller refuse a mask that is neither.
     """
     if len(mask.shape) != 2 or mask.size > MAX_EXTENT or mask.dtype not in NUMPY_DTYPES:
         raise ValueError(f"the mask is {mask.dtype} {list(mask.shape)}, expected numbers as [batch, length]")

@@ -13,6 +13,8 @@ from bert_parity.kernels.core.buffer import Buffer, split_heads
 from bert_parity.kernels.core.dropout import Dropout
 from bert_parity.kernels.core.epilogue import ACTIVATIONS
 from bert_parity.kernels.cuda.launch import compiler, runtime, tensor_map
+from bert_parity.kernels.cuda.launch.jobs import jobs_struct
+from bert_parity.kernels.cuda.launch.structs import INT, POINTER, struct
 
 pytest.importorskip("cuda.bindings.nvrtc", reason="needs cuda-bindings and NVRTC")
 
@@ -30,9 +32,14 @@ def kernels_of(monkeypatch):
     def collect(architecture, workload):
         launched = set()
         hopper = architecture == "sm_90a"
+
+        def launch(queue, kernel, blocks, parameters):
+            assert type(parameters) in kernel.program.structs, "so its layout would go unchecked"
+            launched.add(kernel)
+
         monkeypatch.setattr(context, "backend_name", lambda _: "cuda-hopper" if hopper else "cuda-portable")
         monkeypatch.setattr(runtime, "card", lambda _: runtime.Card(90 if hopper else 80, 132))
-        monkeypatch.setattr(runtime.Queue, "launch", lambda _, kernel, *rest: launched.add(kernel))
+        monkeypatch.setattr(runtime.Queue, "launch", launch)
         monkeypatch.setattr(runtime.Queue, "prepare", lambda _, *kernels: launched.update(kernels))
         monkeypatch.setattr(tensor_map, "_encode", lambda *_: bytes(tensor_map.MAP_BYTES))
         workload(context.Context(nothing, 0))
@@ -83,6 +90,11 @@ def replacements(ctx):
     ops.batched_product(ctx, scores, scores, scores)
     ops.copy_into(ctx, rows, rows)
     ops.hiding_mask(ctx, rows)
+    ops.attention_factors(ctx, 3, 5, 5, Dropout(0.5, 1))
+    wide, bits = nothing(scores.shape, "float32"), nothing((19,), "uint8")
+    ops.softmax_dropout(ctx, wide, scores, ops.copy_keep_bits(ctx, scores.shape, bits), 2.0, ("float16",) * 2)
+    ops.softmax_dropout_gradient(ctx, wide, scores, bits, 2.0, "float16")
+    ops.set_position(ctx, nothing((1,), "int32"), 0)
     ops.draw_keep_bits(ctx, scores.shape, 0.5, 1)
     ops.attend_to_memory(ctx, rows, 2, nothing((1, 2, 2, 9, 128), "float16"), 0, nothing((2,), "int32"), 9)
 
@@ -114,6 +126,20 @@ def test_every_kernel_compiles_and_the_main_ones_do_not_spill(kernels_of, archit
         assert not re.search("Performance Loss|warning", report), report
         assert source not in main or not re.search(r"[1-9]\d* bytes spill", report), report
     assert max(kernel.shared for kernel in kernels) <= SHARED_LIMITS[architecture]
+
+
+@pytest.mark.parametrize(
+    ("fields", "complaint"),
+    [
+        ({"out": POINTER, "partials": POINTER}, "Job's out differs"),
+        ({"partials": POINTER, "out": POINTER, "size": INT}, "Job's size differs"),
+        ({"partials": POINTER, "out": POINTER}, "Job's total size differs"),
+        ({"parts": POINTER}, 'has no member "parts"'),
+    ],
+)
+def test_a_struct_that_differs_in_python_does_not_compile(fields, complaint):
+    with pytest.raises(RuntimeError, match=complaint):
+        compiler.compile_program(compiler.program("reduce", jobs_struct(struct("Job", **fields))), "sm_80")
 
 
 def test_the_workload_reaches_every_file(kernels_of):

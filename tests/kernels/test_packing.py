@@ -14,7 +14,7 @@ def test_unpad_and_pad_with_holes(rig, mask_dtype):
     keep[3] = False
     index = ops.index_mask(rig.ctx, rig.put(keep, mask_dtype))
     np.testing.assert_array_equal(rig.get(index.offsets), np.cumsum([0, *keep.sum(axis=1)]))
-    np.testing.assert_array_equal(rig.get(index.census), [keep.sum(), keep.sum(), 0, 0])
+    np.testing.assert_array_equal(rig.get(index.counts), [keep.sum(), keep.sum(), 0, 0])
     for width in (7, 1032):
         x, x64 = rig.normal("float16", keep.size, width)
         packed = ops.gather_rows(rig.ctx, x, index.to_packed, int(keep.sum()) + 2)
@@ -27,7 +27,7 @@ def test_unpad_and_pad_with_holes(rig, mask_dtype):
 def test_additive_mask_keeps_its_zeros(rig, additive):
     index = ops.index_mask(rig.ctx, rig.put([[0, -1e4, 0], [-np.inf, 0, -0.5]], "float32"), additive)
     np.testing.assert_array_equal(rig.get(index.to_padded), [0, -1, 1, -1, 2, -1])
-    np.testing.assert_array_equal(rig.get(index.census), [3, 0, 2, 1])
+    np.testing.assert_array_equal(rig.get(index.counts), [3, 0, 2, 1])
 
 
 @pytest.mark.parametrize("source_dtype", NUMPY_DTYPES)

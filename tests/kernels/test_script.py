@@ -9,10 +9,10 @@ import pytest
 
 from bert_parity.encoders.core.operation import Call
 from bert_parity.encoders.layer import fused_layer
-from bert_parity.kernels import context
+from bert_parity.kernels import context, replay
 from bert_parity.kernels.core.buffer import Buffer
 from bert_parity.kernels.core.sequences import Sequences
-from bert_parity.kernels.cuda.launch import runtime, script, tensor_map
+from bert_parity.kernels.cuda.launch import dry_run, runtime, tensor_map
 
 ROWS, WIDTH, COUNT = 3000, 256, 40
 
@@ -23,20 +23,19 @@ def launches(request, monkeypatch):
     seen = []
 
     def load(kernel, device):
-        return lambda grid, block, arguments, **options: seen.append((kernel, grid, arguments[0].tobytes()))
+        return lambda blocks, parameters, stream: seen.append((kernel, blocks, parameters))
 
     monkeypatch.setattr(context, "backend_name", lambda _: request.param)
     monkeypatch.setattr(runtime, "card", lambda _: runtime.Card(90, 132))
-    monkeypatch.setattr(runtime, "_raw_kernel", load)
+    monkeypatch.setattr(runtime, "_launcher", load)
     monkeypatch.setattr(runtime, "load_programs", lambda *_: None)
-    monkeypatch.setattr(runtime, "_stream", lambda *_: None)
     monkeypatch.setattr(runtime, "on_device", lambda _: nullcontext())
     monkeypatch.setattr(
         tensor_map, "_encode", lambda *what: hashlib.shake_128(repr(what).encode()).digest(128)
     )
-    context._script_slot.cache_clear()
+    replay._slot.cache_clear()
     yield seen
-    context._script_slot.cache_clear()
+    replay._slot.cache_clear()
 
 
 def allocator(addresses):
@@ -72,8 +71,8 @@ def step(ctx, index, key, master, base):
 @pytest.mark.parametrize("master", [False, True])
 @pytest.mark.parametrize("key", [None, 2**62 + 5, "tensor"])
 def test_a_later_layer_repeats_the_first_ones_script(launches, monkeypatch, key, master):
-    layouts, lay_out = [], script._lay_out
-    monkeypatch.setattr(script, "_lay_out", lambda *given: layouts.append(lay_out(*given)) or layouts[-1])
+    layouts, lay_out = [], dry_run.lay_out
+    monkeypatch.setattr(replay, "lay_out", lambda *given: layouts.append(lay_out(*given)) or layouts[-1])
     step(
         context.Context(allocator(itertools.count(2**40, 2**30)), 0),
         0,
@@ -101,9 +100,9 @@ def test_a_later_layer_repeats_the_first_ones_script(launches, monkeypatch, key,
         found.pointer // 512: real.pointer for found, real in zip(probe, results, strict=True) if found
     }
     temporaries = (
-        scratch + offsets[name]
+        scratch + offsets[region]
         for (offsets, _), scratch in zip(layouts, scratches, strict=True)
-        for name in sorted(offsets)
+        for region in sorted(offsets, key=lambda region: region.born)
     )
     direct = (kept_at.get(turn) or next(temporaries) for turn in itertools.count())
     launches.clear()
@@ -113,12 +112,20 @@ def test_a_later_layer_repeats_the_first_ones_script(launches, monkeypatch, key,
 
 def test_temporaries_share_scratch_only_when_their_lives_do_not_overlap():
     random = np.random.default_rng(0)
-    spans = dict(enumerate(random.integers(0, 5000, 30).tolist()))
-    events = random.permutation([*spans, *spans]).tolist()
-    offsets, total = script._lay_out(spans, events)
+    regions = [dry_run.Region(0, size, None) for size in random.integers(0, 5000, 30).tolist()]
+    events = random.permutation([*regions, *regions[3:]]).tolist()  # Three never die.
+    for time, region in enumerate(events):
+        setattr(region, "born" if region.born is None else "died", time)
+    offsets, total = dry_run.lay_out(regions)
     live = set()
-    for name in events:
-        live ^= {name}
-        ranges = sorted((offsets[n], offsets[n] + spans[n]) for n in live)
+    for region in events:
+        live ^= {region}
+        ranges = sorted((offsets[other], offsets[other] + other.size) for other in live)
         assert all(a[1] <= b[0] for a, b in itertools.pairwise([*ranges, (total, total)]))
-    assert total < sum(spans.values())
+    assert total < sum(region.size for region in regions)
+
+
+def test_a_result_that_is_not_an_allocation_of_its_own_is_refused(launches):
+    new = allocator(itertools.count(2**40, 2**30))
+    with pytest.raises(RuntimeError, match="allocated themselves"):
+        replay.repeat(context.Context(new, 0), lambda ctx, inputs, key: inputs, (), [new((3,), "float32")])

@@ -3,21 +3,48 @@
 from __future__ import annotations
 
 import functools
-import struct
+from ctypes import Structure
 from typing import NamedTuple
 
 from bert_parity.kernels.core.buffer import NUMPY_DTYPES, Buffer, Heads, split_heads
 from bert_parity.kernels.core.scores import Scores
 from bert_parity.kernels.core.sequences import TILE_ROWS, Sequences
 from bert_parity.kernels.cuda.gemm.linear import runs_on_hopper
-from bert_parity.kernels.cuda.launch.arguments import CHUNK, address, ceil_div, element_macros, pack_dropout
+from bert_parity.kernels.cuda.launch.arguments import (
+    CHUNK,
+    DROPOUT,
+    address,
+    ceil_div,
+    element_macros,
+    pack_dropout,
+)
 from bert_parity.kernels.cuda.launch.compiler import program
 from bert_parity.kernels.cuda.launch.runtime import Kernel, Queue
-from bert_parity.kernels.cuda.launch.tensor_map import BOX, BOX_BYTES, MAP_BYTES, heads_map
+from bert_parity.kernels.cuda.launch.structs import (
+    FLOAT,
+    I64,
+    INT,
+    POINTER,
+    StructType,
+    fields_of,
+    struct,
+)
+from bert_parity.kernels.cuda.launch.tensor_map import BOX, BOX_BYTES, TENSOR_MAP, heads_map
 
-_HEADS = struct.Struct("=Q2i")
-_TABLES = struct.Struct("=5Q4q")
-_SIZES = struct.Struct("=5ifQi")
+_HEADS = struct("Heads", data=POINTER, row_stride=INT, head_stride=INT)
+_FIELDS = dict(
+    inputs=_HEADS * 5,
+    **fields_of(_HEADS, "d_query", "d_key", "d_value"),
+    **fields_of(POINTER, "statistics", "delta", "tiles", "other_offsets", "mask"),
+    mask_strides=I64 * 4,
+    dropout=DROPOUT,
+    **fields_of(INT, "mask_rows", "mask_columns", "sequences", "heads", "query_rows"),
+    scale=FLOAT,
+    scratch=POINTER,
+    tile_count=INT,
+)
+_PORTABLE_PARAMETERS = struct("Parameters", **_FIELDS)
+_HOPPER_PARAMETERS = struct("Parameters", maps=TENSOR_MAP * 5, **_FIELDS)
 _EXCHANGE_BYTES = 2 * 1280
 _TWO_KERNELS = "attention_query_gradient", "attention_key_gradient"
 _FUSED_NEAR_STEPS = 8
@@ -35,6 +62,10 @@ class _Variant(NamedTuple):
     @property
     def has_persistent_kernels(self) -> bool:
         return self.hopper and self.head_size <= BOX and not self.masked
+
+    @property
+    def parameters(self) -> StructType:
+        return _HOPPER_PARAMETERS if self.hopper else _PORTABLE_PARAMETERS
 
     def macros(self) -> dict[str, int]:
         own = {
@@ -76,7 +107,9 @@ def _kernel(name: str, variant: _Variant) -> Kernel:
     shared = (groups * owned + 2 * stages) * tile_bytes + barrier_bytes
     if name == "attention_key_gradient":
         shared += groups * _EXCHANGE_BYTES
-    source = program(name, GROUPS=groups, STAGES=stages, BLOCKS=blocks, **variant.macros())
+    source = program(
+        name, variant.parameters, GROUPS=groups, STAGES=stages, BLOCKS=blocks, **variant.macros()
+    )
     return Kernel(source, name, 128 * groups, shared)
 
 
@@ -85,7 +118,8 @@ def _persistent_kernels(variant: _Variant) -> tuple[Kernel, Kernel]:
     """Forward, and the fused backward."""
 
     def kernel(name: str, threads: int, kibibytes: int) -> Kernel:
-        return Kernel(program(name, **variant.macros()), name, threads, 1024 * kibibytes, starts_early=True)
+        source = program(name, variant.parameters, **variant.macros())
+        return Kernel(source, name, threads, 1024 * kibibytes, starts_early=True)
 
     return kernel("attention_persistent_forward", 640, 225), kernel("attention_fused_gradient", 384, 224)
 
@@ -95,16 +129,16 @@ def _fills_the_card(sequences: Sequences, heads: int, processors: int) -> bool:
     return sequences.count * heads >= processors and sequences.rows <= _FUSED_LONGEST_MEAN * sequences.count
 
 
-def _pack_heads(heads: Heads) -> bytes:
+def _pack_heads(heads: Heads) -> Structure:
     buffer = heads.buffer
-    return _HEADS.pack(buffer.pointer + heads.offset * buffer.itemsize, buffer.shape[1], heads.stride)
+    return _HEADS(buffer.pointer + heads.offset * buffer.itemsize, buffer.shape[1], heads.stride)
 
 
-def _mask_layout(mask: Buffer | None) -> tuple[list[int], tuple[int, ...]]:
+def _mask_layout(mask: Buffer | None) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """The mask's strides, which are 0 where it broadcasts, and its rows and columns."""
     shape = mask.shape if mask else (1, 1, 1, 1)
     strides = shape[1] * shape[2] * shape[3], shape[2] * shape[3], shape[3], 1
-    return [stride * (extent > 1) for stride, extent in zip(strides, shape, strict=True)], shape[2:]
+    return tuple(stride * (extent > 1) for stride, extent in zip(strides, shape, strict=True)), shape[2:]
 
 
 class _Problem:
@@ -118,33 +152,42 @@ class _Problem:
         scores: Scores,
         statistics: Buffer,
     ):
-        self.queue, self.scores, self.statistics = queue, scores, statistics
+        self.queue = queue
         self.heads, size, dtype = inputs[0].count, inputs[0].size, inputs[0].buffer.dtype
         aligned = not any(
             (size | heads.offset | heads.stride | heads.buffer.shape[1]) % CHUNK for heads in inputs + results
         )
         hopper = runs_on_hopper(queue, dtype, aligned)
         self.variant = _Variant(hopper, dtype, size, aligned, bool(scores.mask), bool(scores.dropout))
-        self.tensors = b""
-        if hopper:
-            self.tensors = b"".join([heads_map(queue, heads) for heads in inputs]).ljust(5 * MAP_BYTES, b"\0")
-        self.tensors += b"".join(map(_pack_heads, inputs + results)).ljust(8 * _HEADS.size, b"\0")
+        tensors = tuple(map(_pack_heads, inputs + results))
+        mask_strides, (mask_rows, mask_columns) = _mask_layout(scores.mask)
+        self.shared = dict(
+            zip(("d_query", "d_key", "d_value"), tensors[5:], strict=False),
+            inputs=tensors[:5],  # In forward the fourth of these is the result.
+            statistics=statistics.pointer,
+            mask=address(scores.mask),
+            mask_strides=mask_strides,
+            mask_rows=mask_rows,
+            mask_columns=mask_columns,
+            dropout=pack_dropout(scores.dropout),
+            heads=self.heads,
+            query_rows=scores.queries.rows,
+            scale=scores.scale,
+            **({"maps": tuple(heads_map(queue, heads) for heads in inputs)} if hopper else {}),
+        )
 
     def _parameters(
         self, tiles: int, tile_count: int, streamed: Sequences, delta: Buffer | None, scratch: Buffer | None
-    ) -> bytes:
-        scores = self.scores
-        mask_strides, mask_shape = _mask_layout(scores.mask)
-        tables = (
-            self.statistics.pointer,
-            address(delta),
-            tiles,
-            streamed.offsets_pointer,
-            address(scores.mask),
+    ) -> Structure:
+        return self.variant.parameters(
+            tiles=tiles,
+            tile_count=tile_count,
+            other_offsets=streamed.offsets_pointer,
+            sequences=streamed.count,
+            delta=address(delta),
+            scratch=address(scratch),
+            **self.shared,
         )
-        sizes = *mask_shape, streamed.count, self.heads, scores.queries.rows
-        tail = _SIZES.pack(*sizes, scores.scale, address(scratch), tile_count)
-        return self.tensors + _TABLES.pack(*tables, *mask_strides) + pack_dropout(scores.dropout) + tail
 
     def launch(self, name: str, owned: Sequences, streamed: Sequences, delta: Buffer | None = None) -> None:
         kernel = _kernel(name, self.variant)

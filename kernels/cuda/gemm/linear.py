@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import struct
-
 from bert_parity.kernels.core.buffer import Buffer
 from bert_parity.kernels.core.epilogue import Epilogue
 from bert_parity.kernels.cuda.gemm import product_hopper
 from bert_parity.kernels.cuda.launch.arguments import (
     CHUNK,
+    EPILOGUE,
     address,
     ceil_div,
     element_macros,
@@ -17,11 +16,16 @@ from bert_parity.kernels.cuda.launch.arguments import (
 )
 from bert_parity.kernels.cuda.launch.compiler import Program, program
 from bert_parity.kernels.cuda.launch.runtime import Kernel, Queue
+from bert_parity.kernels.cuda.launch.structs import (
+    INT,
+    POINTER,
+    struct,
+)
 
 PORTABLE_TILE = 128
 
-_PORTABLE_TAIL = struct.Struct("=3Qi")
-_POINTER = struct.Struct("=Q")
+_PORTABLE = struct("Parameters", epilogue=EPILOGUE, a=POINTER, b=POINTER, bias=POINTER, depth=INT)
+_ELEMENTWISE = struct("Parameters", epilogue=EPILOGUE, x=POINTER)
 
 
 def portable_kernel(source: Program, entry: str, dtype: str) -> Kernel:
@@ -49,26 +53,20 @@ def product(
     if rows == 0:
         return
     aligned = columns % CHUNK == depth % CHUNK == 0
-    hopper = runs_on_hopper(queue, a.dtype, aligned)
-    source = program(
-        "product_hopper" if hopper else "product_portable",
-        B_DEPTH_MAJOR=transpose_b,
-        **element_macros(a.dtype, aligned),
-        **epilogue_macros(epilogue),
-    )
+    macros = {"B_DEPTH_MAJOR": transpose_b} | element_macros(a.dtype, aligned) | epilogue_macros(epilogue)
     packed = pack_epilogue(epilogue, out, preactivation)
-    if hopper:
-        product_hopper.launch(queue, source, a, b, bias, packed, columns)
-    else:
-        kernel = portable_kernel(source, "product", a.dtype)
-        blocks = ceil_div(rows, PORTABLE_TILE) * ceil_div(columns, PORTABLE_TILE)
-        queue.launch(kernel, blocks, packed + _PORTABLE_TAIL.pack(a.pointer, b.pointer, address(bias), depth))
+    if runs_on_hopper(queue, a.dtype, aligned):
+        product_hopper.launch(queue, macros, a, b, bias, packed)
+        return
+    kernel = portable_kernel(program("product_portable", _PORTABLE, **macros), "product", a.dtype)
+    parameters = _PORTABLE(epilogue=packed, a=a.pointer, b=b.pointer, bias=address(bias), depth=depth)
+    queue.launch(kernel, ceil_div(rows, PORTABLE_TILE) * ceil_div(columns, PORTABLE_TILE), parameters)
 
 
 def elementwise(queue: Queue, x: Buffer, epilogue: Epilogue, *, out: Buffer) -> None:
     rows, columns = out.shape
     macros = element_macros(x.dtype, columns % CHUNK == 0) | epilogue_macros(epilogue)
-    kernel = Kernel(program("elementwise", **macros), "elementwise", 256)
+    kernel = Kernel(program("elementwise", _ELEMENTWISE, **macros), "elementwise", 256)
     warps = ceil_div(rows, 2) * ceil_div(columns, 32 * CHUNK)
     blocks = ceil_div(32 * warps, kernel.threads)
-    queue.launch(kernel, blocks, pack_epilogue(epilogue, out) + _POINTER.pack(x.pointer))
+    queue.launch(kernel, blocks, _ELEMENTWISE(epilogue=pack_epilogue(epilogue, out), x=x.pointer))

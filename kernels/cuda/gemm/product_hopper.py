@@ -3,16 +3,30 @@
 from __future__ import annotations
 
 import functools
-import struct
+from ctypes import Structure
 from typing import NamedTuple
 
 from bert_parity.kernels.core.buffer import Buffer
-from bert_parity.kernels.cuda.launch.arguments import address, ceil_div
-from bert_parity.kernels.cuda.launch.compiler import Program
+from bert_parity.kernels.cuda.launch.arguments import EPILOGUE, address, ceil_div
+from bert_parity.kernels.cuda.launch.compiler import Program, program
 from bert_parity.kernels.cuda.launch.runtime import Kernel, Queue
-from bert_parity.kernels.cuda.launch.tensor_map import BOX, matrix_map
+from bert_parity.kernels.cuda.launch.structs import (
+    INT,
+    POINTER,
+    fields_of,
+    struct,
+)
+from bert_parity.kernels.cuda.launch.tensor_map import BOX, TENSOR_MAP, matrix_map
 
-_TAIL = struct.Struct("=Q6i")
+_PARAMETERS = struct(
+    "Parameters",
+    a=TENSOR_MAP,
+    b=TENSOR_MAP,
+    epilogue=EPILOGUE,
+    bias=POINTER,
+    **fields_of(INT, "steps", "whole_tiles", "items", "across"),
+    stride=INT * 2,
+)
 _HALVED_COLUMNS = 256  # tiles this wide can be cut in two
 
 
@@ -70,13 +84,22 @@ def _schedule(rows: int, columns: int, depth: int, processors: int) -> _Schedule
 
 
 def launch(
-    queue: Queue, source: Program, a: Buffer, b: Buffer, bias: Buffer | None, epilogue: bytes, columns: int
+    queue: Queue, macros: dict[str, int], a: Buffer, b: Buffer, bias: Buffer | None, epilogue: Structure
 ) -> None:
-    rows, depth = a.shape
+    (rows, depth), columns = a.shape, epilogue.columns
     schedule = _schedule(rows, columns, depth, queue.card.processors)
     across = ceil_div(columns, schedule.tiling.columns)
     down, along = divmod(schedule.blocks // schedule.tiling.blocks, across)
-    tiles = schedule.whole_tiles, schedule.items, across, along, down
-    tail = _TAIL.pack(address(bias), ceil_div(depth, BOX), *tiles)
-    parameters = matrix_map(queue, a) + matrix_map(queue, b) + epilogue + tail
-    queue.launch(schedule.tiling.kernel(source), schedule.blocks, parameters)
+    parameters = _PARAMETERS(
+        a=matrix_map(queue, a),
+        b=matrix_map(queue, b),
+        epilogue=epilogue,
+        bias=address(bias),
+        steps=ceil_div(depth, BOX),
+        whole_tiles=schedule.whole_tiles,
+        items=schedule.items,
+        across=across,
+        stride=(along, down),
+    )
+    kernel = schedule.tiling.kernel(program("product_hopper", _PARAMETERS, **macros))
+    queue.launch(kernel, schedule.blocks, parameters)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-import struct
+from ctypes import Structure
 from typing import NamedTuple
 
 from bert_parity.kernels.core.buffer import Buffer
@@ -11,12 +11,25 @@ from bert_parity.kernels.cuda.gemm import linear
 from bert_parity.kernels.cuda.launch.arguments import CHUNK, DTYPE_CODES, ceil_div, element_macros
 from bert_parity.kernels.cuda.launch.compiler import program
 from bert_parity.kernels.cuda.launch.runtime import Kernel, Queue
-from bert_parity.kernels.cuda.launch.tensor_map import BOX, BOX_BYTES, matrix_map
+from bert_parity.kernels.cuda.launch.structs import (
+    I64,
+    INT,
+    POINTER,
+    fields_of,
+    struct,
+)
+from bert_parity.kernels.cuda.launch.tensor_map import BOX, BOX_BYTES, TENSOR_MAP, matrix_map
 from bert_parity.kernels.cuda.rows.reduce import add_partials, partials_for
 
-_RESULT = struct.Struct("=2Qq7i4x")
-_OPERANDS = struct.Struct("=2Q")
-_TILES = struct.Struct("=2i")
+_RESULT = struct(
+    "WeightGradient",
+    weight=POINTER,
+    bias=POINTER,
+    split_stride=I64,
+    **fields_of(INT, "bias_stride", "dtype", "transposed", "outputs", "inputs", "tokens", "splits"),
+)
+_PORTABLE = struct("Parameters", result=_RESULT, d_out=POINTER, x=POINTER)
+_HOPPER = struct("Parameters", maps=TENSOR_MAP * 2 * 2, results=_RESULT * 2, first_tiles=INT, tiles=INT)
 _HOPPER_TILE = 256  # of a cluster
 _HOPPER_SHARED = 4 * 6 * BOX_BYTES + 128
 _MAX_SPLITS = 16
@@ -48,29 +61,40 @@ class _Layer(NamedTuple):
     def tiles(self, size: int) -> int:
         return ceil_div(self.d_out.shape[1], size) * ceil_div(self.x.shape[1], size)
 
-    def pack(self, queue: Queue, splits: int, bias_shares: int, sums: list[tuple[Buffer, Buffer]]) -> bytes:
+    def pack(
+        self, queue: Queue, splits: int, bias_shares: int, sums: list[tuple[Buffer, Buffer]]
+    ) -> Structure:
         """The struct of device/weight_gradient.cuh. What is left to add up is appended to `sums`."""
         weight, bias = self.d_weight, partials_for(queue, self.d_bias, splits * bias_shares)
         sums.append((bias, self.d_bias))
         if splits != 1:
             weight = partials_for(queue, self.d_weight, splits)
             sums.append((weight, self.d_weight))
-        layout = weight.shape[1], bias.shape[1], DTYPE_CODES[weight.dtype], self.transposed
-        sizes = self.d_out.shape[1], self.x.shape[1], self.x.shape[0], splits
-        return _RESULT.pack(weight.pointer, bias.pointer, *layout, *sizes)
+        return _RESULT(
+            weight=weight.pointer,
+            bias=bias.pointer,
+            split_stride=weight.shape[1],
+            bias_stride=bias.shape[1],
+            dtype=DTYPE_CODES[weight.dtype],
+            transposed=self.transposed,
+            outputs=self.d_out.shape[1],
+            inputs=self.x.shape[1],
+            tokens=self.x.shape[0],
+            splits=splits,
+        )
 
 
 def _launch_portable(queue: Queue, layer: _Layer) -> None:
     tiles, dtype = layer.tiles(linear.PORTABLE_TILE), layer.x.dtype
     splits = _splits(tiles, layer.x.shape[0], 2 * queue.card.processors)
-    source = program("weight_gradient_portable", **element_macros(dtype, layer.aligned))
+    source = program("weight_gradient_portable", _PORTABLE, **element_macros(dtype, layer.aligned))
     kernel = linear.portable_kernel(source, "weight_gradient", dtype)
     sums: list[tuple[Buffer, Buffer]] = []
     shares = ceil_div(layer.x.shape[1], linear.PORTABLE_TILE)
-    parameters = layer.pack(queue, splits, shares, sums) + _OPERANDS.pack(
-        layer.d_out.pointer, layer.x.pointer
+    result = layer.pack(queue, splits, shares, sums)
+    queue.launch(
+        kernel, tiles * splits, _PORTABLE(result=result, d_out=layer.d_out.pointer, x=layer.x.pointer)
     )
-    queue.launch(kernel, tiles * splits, parameters)
     add_partials(queue, *sums)
 
 
@@ -80,9 +104,9 @@ def _launch_hopper(queue: Queue, layers: list[_Layer]) -> None:
     sums: list[tuple[Buffer, Buffer]] = []
     results = [layer.pack(queue, splits, ceil_div(layer.x.shape[1], _HOPPER_TILE), sums) for layer in layers]
     if splits:
-        maps = [matrix_map(queue, layer.d_out) + matrix_map(queue, layer.x) for layer in layers]
-        parameters = maps[0] + maps[-1] + results[0] + results[-1] + _TILES.pack(tiles[0], sum(tiles))
-        source = program("weight_gradient_hopper", **element_macros(layers[0].x.dtype, aligned=True))
+        maps = tuple((matrix_map(queue, layer.d_out), matrix_map(queue, layer.x)) for layer in layers)
+        parameters = _HOPPER(maps=maps, results=tuple(results), first_tiles=tiles[0], tiles=sum(tiles))
+        source = program("weight_gradient_hopper", _HOPPER, **element_macros(layers[0].x.dtype, aligned=True))
         kernel = Kernel(source, "weight_gradient", 352, _HOPPER_SHARED, starts_early=True)
         # Equal waves keep the tiles that share operands in step, and so those operands in the L2 cache.
         items = sum(tiles) * splits

@@ -1,23 +1,36 @@
-"""The bytes of the structs that several kernels take. Each format mirrors a struct in device/."""
+"""The arguments and macros that several kernels take: those of the shared headers in device/."""
 
 from __future__ import annotations
 
 import functools
-import struct
+from ctypes import Structure
 
 from bert_parity.kernels.core.buffer import NUMPY_DTYPES, Buffer
 from bert_parity.kernels.core.dropout import Dropout, keep_scale, threshold
 from bert_parity.kernels.core.epilogue import ACTIVATIONS, Epilogue
+from bert_parity.kernels.cuda.launch.structs import FLOAT, INT, POINTER, U32, U64, fields_of, struct
 
 CHUNK = 8
 DTYPE_CODES = {name: code for code, name in enumerate(NUMPY_DTYPES)}
 
-_DROPOUT_DRAW = struct.Struct("=3QI")
-SITE_AFTER_KEY = {True: 3, False: 2}
-"""64-bit words from a dropout key to its site, by whether the key is a pointer."""
-_DROPOUT_RATE = struct.Struct("=I2f8I")
-_EPILOGUE_POINTERS = struct.Struct("=3Q")
-_EPILOGUE_SHAPE = struct.Struct("=2i")
+DROPOUT = struct(
+    "Dropout",
+    key_pointer=POINTER,
+    key=U64,
+    coordinates=POINTER,
+    site=U32,
+    threshold=U32,
+    scale=FLOAT,
+    keep_rate=FLOAT,
+    threshold_planes=U32 * 8,
+)
+EPILOGUE = struct(
+    "Epilogue",
+    **fields_of(POINTER, "out", "preactivation", "residual"),
+    dropout=DROPOUT,
+    rows=INT,
+    columns=INT,
+)
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -33,27 +46,35 @@ def element_macros(dtype: str, aligned: bool) -> dict[str, int]:
 
 
 @functools.lru_cache(maxsize=256)
-def _pack_rate(probability: float) -> bytes:
+def _keyless_dropout(probability: float) -> Structure:
     limit = threshold(probability)
-    planes = [0 if limit >> bit & 1 else 0xFFFFFFFF for bit in range(8)]
-    return _DROPOUT_RATE.pack(limit, keep_scale(probability), 1 - limit / 256, *planes)
+    planes = tuple(0 if limit >> bit & 1 else 0xFFFFFFFF for bit in range(8))
+    return DROPOUT(
+        threshold=limit, scale=keep_scale(probability), keep_rate=1 - limit / 256, threshold_planes=planes
+    )
 
 
-_NO_DROPOUT = _DROPOUT_DRAW.pack(0, 0, 0, 0) + _pack_rate(0.0)
-
-
-def pack_dropout(dropout: Dropout | None) -> bytes:
+def pack_dropout(dropout: Dropout | None) -> Structure:
     if dropout is None:
-        return _NO_DROPOUT
-    key = (0, dropout.key % 2**64) if isinstance(dropout.key, int) else (dropout.key.pointer, 0)
-    coordinates = dropout.sequences.coordinates_pointer if dropout.sequences else 0
-    return _DROPOUT_DRAW.pack(*key, coordinates, dropout.site) + _pack_rate(dropout.probability)
+        return _keyless_dropout(0.0)
+    packed = DROPOUT.from_buffer_copy(_keyless_dropout(dropout.probability))
+    if isinstance(dropout.key, int):
+        packed.key = dropout.key % 2**64
+    else:
+        packed.key_pointer = dropout.key.pointer
+    packed.coordinates = dropout.sequences.coordinates_pointer if dropout.sequences else 0
+    packed.site = dropout.site
+    return packed
 
 
-def pack_epilogue(epilogue: Epilogue, out: Buffer, preactivation: Buffer | None = None) -> bytes:
-    pointers = out.pointer, address(epilogue.derivative_at or preactivation), address(epilogue.residual)
-    return (
-        _EPILOGUE_POINTERS.pack(*pointers) + pack_dropout(epilogue.dropout) + _EPILOGUE_SHAPE.pack(*out.shape)
+def pack_epilogue(epilogue: Epilogue, out: Buffer, preactivation: Buffer | None = None) -> Structure:
+    return EPILOGUE(
+        out=out.pointer,
+        preactivation=address(epilogue.derivative_at or preactivation),
+        residual=address(epilogue.residual),
+        dropout=pack_dropout(epilogue.dropout),
+        rows=out.shape[0],
+        columns=out.shape[1],
     )
 
 

@@ -12,23 +12,29 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from bert_parity.kernels.cuda.launch.structs import StructType, layout_assertions
+
 SOURCES = Path(__file__).parents[1]
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
 
 class Program(NamedTuple):
-    """The kernels of `file`.cu under these macros, none of which depends on a batch's shape."""
+    """The kernels of `file`.cu, the structs that they take, and macros that depend on no batch's shape."""
 
     file: str
+    structs: tuple[StructType, ...] = ()
     macros: tuple[tuple[str, int], ...] = ()
 
     @property
     def path(self) -> Path:
         return next(SOURCES.glob(f"*/{self.file}.cu"))
 
+    def text(self) -> bytes:
+        return self.path.read_bytes() + layout_assertions(self.structs).encode()
 
-def program(file: str, **macros: int) -> Program:
-    return Program(file, tuple(macros.items()))
+
+def program(file: str, *structs: StructType, **macros: int) -> Program:
+    return Program(file, structs, tuple(macros.items()))
 
 
 def _nvrtc(function: str, *arguments: Any) -> Any:
@@ -52,8 +58,7 @@ def compile_program(source: Program, architecture: str) -> tuple[bytes, str]:
     options += [f"-D{name}={int(value)}" for name, value in source.macros]
     if nvrtc_version() >= (12, 9):
         options.append("--no-cache")  # We keep our own, and an entry of the driver's has no report.
-    path = source.path
-    handle = _nvrtc("nvrtcCreateProgram", path.read_bytes(), path.name.encode(), 0, [], [])
+    handle = _nvrtc("nvrtcCreateProgram", source.text(), source.path.name.encode(), 0, [], [])
     try:
         try:
             _nvrtc("nvrtcCompileProgram", handle, len(options), [os.fsencode(option) for option in options])
@@ -91,7 +96,8 @@ def cached_cubin(source: Program, architecture: str) -> bytes:
     An entry ends in its own SHA-256 and appears by renaming, so a damaged one is rebuilt and racing
     processes do no harm. A cache that cannot be written only costs time.
     """
-    name = hashlib.sha256(repr((_toolchain_digest(), source, architecture)).encode()).hexdigest()[:32]
+    recipe = _toolchain_digest(), source.text(), source.macros, architecture
+    name = hashlib.sha256(repr(recipe).encode()).hexdigest()[:32]
     path = cache_directory() / f"{source.file}-{architecture}-{name}.cubin"
     with contextlib.suppress(OSError):
         entry = path.read_bytes()

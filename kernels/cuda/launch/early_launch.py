@@ -9,8 +9,6 @@ import ctypes
 import functools
 from typing import Any
 
-import numpy as np
-
 FIRST_DRIVER = 12030  # earlier ones cannot capture such a launch in a graph
 
 
@@ -34,18 +32,15 @@ def _configuration(blocks: int, threads: int, shared: int, stream: int) -> Any:
 
 
 class EarlyKernel:
-    """Is called like the cupy.RawKernel that it wraps, with one struct for its arguments."""
+    """Launches a cupy.RawKernel so that it starts early."""
 
-    __slots__ = ("_function", "_raw")
-
-    def __init__(self, raw: Any):
+    def __init__(self, raw: Any, threads: int, shared: int):
         self._raw, self._function = raw, _driver().CUfunction(raw.kernel.ptr)
+        self._threads, self._shared = threads, shared
 
-    def __call__(
-        self, grid: tuple[int], block: tuple[int], args: tuple[np.ndarray], shared_mem: int, stream: Any
-    ) -> None:
-        config = _configuration(grid[0], block[0], shared_mem, stream.ptr)
-        table = ctypes.c_char_p(args[0].tobytes())  # one pointer, which keeps the struct's bytes alive
+    def __call__(self, blocks: int, parameters: bytes, stream: int) -> None:
+        config = _configuration(blocks, self._threads, self._shared, stream)
+        table = ctypes.c_char_p(parameters)  # The driver takes an array of pointers, one for each argument.
         (status,) = _driver().cuLaunchKernelEx(config, self._function, ctypes.addressof(table), 0)
         if status:
             raise RuntimeError(f"{self._raw.name} could not be launched: {status!r}")

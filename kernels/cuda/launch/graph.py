@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from bert_parity.kernels.cuda.launch.runtime import _stream, on_device
+from bert_parity.kernels.cuda.launch.runtime import cupy_stream, on_device
 
 _capturing = threading.Lock()  # backward passes run on threads of their own
 
@@ -25,10 +25,6 @@ def _capture_stream(device: int) -> Any:
     return _cuda().Stream(non_blocking=True)
 
 
-def is_capturing(stream: int) -> bool:
-    return stream != 0 and _cuda().runtime.streamIsCapturing(stream)
-
-
 class Graph:
     __slots__ = ("_captured", "_device")
 
@@ -37,7 +33,7 @@ class Graph:
 
     def launch(self, stream: int) -> None:
         with on_device(self._device):
-            self._captured.launch(_stream(stream, self._device))
+            self._captured.launch(cupy_stream(stream, self._device))
 
 
 def capture(device: int, launch_on: Callable[[int], None]) -> Graph:

@@ -1,23 +1,32 @@
-"""Launches a kernel that takes the struct of device/jobs.cuh."""
+"""Kernels that take several small jobs in one launch, through the struct of device/jobs.cuh."""
 
 from __future__ import annotations
 
 import itertools
-import struct
 from collections.abc import Sequence
+from ctypes import Structure
+from typing import NamedTuple
 
 from bert_parity.kernels.cuda.launch.runtime import Kernel, Queue
+from bert_parity.kernels.cuda.launch.structs import INT, StructType, struct
 
 _MOST = 12
-_FIRST_BLOCKS = struct.Struct(f"={_MOST}i")
 _PAST_THE_GRID = 2**31 - 1
 
 
-def launch_jobs(queue: Queue, kernel: Kernel, jobs: Sequence[tuple[int, bytes]]) -> None:
-    """Each job is its count of blocks and its struct."""
+class Job(NamedTuple):
+    blocks: int
+    parameters: Structure
+
+
+def jobs_struct(job: StructType) -> StructType:
+    return struct(f"Jobs<{job.__name__}>", first_blocks=INT * _MOST, jobs=job * _MOST)
+
+
+def launch_jobs(queue: Queue, kernel: Kernel, layout: StructType, jobs: Sequence[Job]) -> None:
+    """`layout` is the kernel's `jobs_struct`."""
     for first in range(0, len(jobs), _MOST):
-        counts, structs = zip(*jobs[first : first + _MOST], strict=True)
+        counts, parameters = zip(*jobs[first : first + _MOST], strict=True)
         *starts, blocks = itertools.accumulate(counts, initial=0)
-        starts = [min(start, _PAST_THE_GRID) for start in starts] + [_PAST_THE_GRID] * (_MOST - len(starts))
-        packed = b"".join(structs).ljust(_MOST * len(structs[0]), b"\0")
-        queue.launch(kernel, blocks, _FIRST_BLOCKS.pack(*starts) + packed)
+        unused = (_PAST_THE_GRID,) * (_MOST - len(starts))
+        queue.launch(kernel, blocks, layout(first_blocks=(*starts, *unused), jobs=parameters))

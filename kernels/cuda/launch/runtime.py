@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import tempfile
 from collections.abc import Callable, Iterable, Sequence
+from ctypes import Structure
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -96,7 +97,7 @@ def cuda_problem() -> str | None:
 
 
 @functools.cache
-def _stream(pointer: int, device: int) -> Any:
+def cupy_stream(pointer: int, device: int) -> Any:
     cuda = _cupy().cuda
     if pointer == 0:
         return cuda.Stream.null
@@ -134,7 +135,8 @@ def load_kernels(kernels: Iterable[Kernel], device: int) -> None:
 
 
 @functools.cache
-def _raw_kernel(kernel: Kernel, device: int) -> Any:
+def _launcher(kernel: Kernel, device: int) -> Callable[[int, bytes, int], None]:
+    """What launches the kernel, given its count of blocks, its struct and a stream."""
     limit = _cupy().cuda.Device(device).attributes["MaxSharedMemoryPerBlockOptin"]
     if kernel.shared > limit:
         raise RuntimeError(
@@ -142,35 +144,33 @@ def _raw_kernel(kernel: Kernel, device: int) -> Any:
             f"but CUDA device {device} has {limit}; use float16 or bfloat16"
         )
     load_kernels([kernel], device)
-    with on_device(device):
-        loaded = _modules[kernel.program, device].get_function(kernel.entry)
-        loaded.max_dynamic_shared_size_bytes = kernel.shared
-        early = card(device).is_hopper and _cupy().cuda.runtime.driverGetVersion() >= FIRST_DRIVER
-        return EarlyKernel(loaded) if kernel.starts_early and early else loaded
+    raw = _modules[kernel.program, device].get_function(kernel.entry)
+    raw.max_dynamic_shared_size_bytes = kernel.shared
+    if (
+        kernel.starts_early
+        and card(device).is_hopper
+        and _cupy().cuda.runtime.driverGetVersion() >= FIRST_DRIVER
+    ):
+        return EarlyKernel(raw, kernel.threads, kernel.shared)
 
+    def launch(blocks: int, parameters: bytes, stream: int) -> None:
+        by_value = np.frombuffer(parameters, (np.void, len(parameters)))
+        raw(
+            (blocks,),
+            (kernel.threads,),
+            (by_value,),
+            shared_mem=kernel.shared,
+            stream=cupy_stream(stream, device),
+        )
 
-@functools.cache
-def _by_value(size: int) -> np.dtype[Any]:
-    """The dtype under which CuPy passes a struct of so many bytes, and its tail padding."""
-    return np.dtype((np.void, size + -size % _WIDEST_ALIGNMENT))
+    return launch
 
 
 class Launch(NamedTuple):
-    """A loaded kernel with its grid, and where its one struct lies among the bytes of several."""
-
-    function: Any
-    grid: tuple[int]
-    block: tuple[int]
-    shared: int
-    layout: np.dtype[Any]
-    offset: int
-
-    @staticmethod
-    def of(kernel: Kernel, blocks: int, device: int, offset: int, size: int) -> Launch:
-        if blocks >= 2**31:
-            raise ValueError(f"the tensors are too large: {kernel.entry} would need {blocks} blocks")
-        function = _raw_kernel(kernel, device)
-        return Launch(function, (blocks,), (kernel.threads,), kernel.shared, _by_value(size), offset)
+    kernel: Kernel
+    blocks: int
+    parameters: bytes
+    """The one struct that every kernel takes, padded to the widest alignment that it may have."""
 
 
 class Queue:
@@ -186,18 +186,18 @@ class Queue:
         self.card = card(device)
         self.late_sums: list[tuple[Buffer, Buffer]] | None = None
 
-    def launch(self, kernel: Kernel, blocks: int, parameters: bytes) -> None:
-        """Queue a kernel. Each takes one struct by value, whose bytes are `parameters`."""
+    def launch(self, kernel: Kernel, blocks: int, parameters: Structure) -> None:
+        if blocks >= 2**31:
+            raise ValueError(f"the tensors are too large: {kernel.entry} would need {blocks} blocks")
         if blocks:
-            launch = Launch.of(kernel, blocks, self.device, 0, len(parameters))
-            self.launch_all((launch,), parameters.ljust(launch.layout.itemsize, b"\0"))
+            packed = bytes(parameters)
+            self.launch_all((Launch(kernel, blocks, packed + bytes(-len(packed) % _WIDEST_ALIGNMENT)),))
 
-    def launch_all(self, launches: Sequence[Launch], parameters: bytes | bytearray) -> None:
-        with on_device(self.device):
-            stream = _stream(self.stream, self.device)
-            for function, grid, block, shared, layout, offset in launches:
-                argument = np.frombuffer(parameters, layout, 1, offset)
-                function(grid, block, (argument,), shared_mem=shared, stream=stream)
+    def launch_all(self, launches: Iterable[Launch]) -> None:
+        device, stream = self.device, self.stream
+        with on_device(device):
+            for kernel, blocks, parameters in launches:
+                _launcher(kernel, device)(blocks, parameters, stream)
 
     def derive(self, make: Callable[[int], bytes], pointer: int, size: int) -> bytes:
         """`make(pointer)`: `size` bytes of a struct that hold an address in a form of their own."""
@@ -206,6 +206,10 @@ class Queue:
     def prepare(self, *kernels: Kernel) -> None:
         """Compile and load kernels that a later call may need."""
         load_kernels(kernels, self.device)
+
+    def can_launch_graphs(self) -> bool:
+        """Not inside the caller's own capture. The default stream is never captured."""
+        return self.stream == 0 or not _cupy().cuda.runtime.streamIsCapturing(self.stream)
 
     def copy(self, target: Buffer, source: Buffer) -> None:
         """Copy between host and device in stream order, and wait for it."""

@@ -4,13 +4,18 @@ from __future__ import annotations
 
 import ctypes
 import functools
+from ctypes import Structure
 
 from bert_parity.kernels.core.buffer import Buffer, Heads
 from bert_parity.kernels.cuda.launch.runtime import Queue, on_device
+from bert_parity.kernels.cuda.launch.structs import (
+    struct,
+)
 
 BOX = 64
 BOX_BYTES = BOX * BOX * 2
 MAP_BYTES = 128
+TENSOR_MAP = struct("TensorMap", opaque=ctypes.c_uint8 * MAP_BYTES)
 
 
 # A map is a pure function of these numbers, and caching allocators hand out the same addresses every step.
@@ -39,16 +44,17 @@ def _encode(
     return ctypes.string_at(encoded.getPtr(), MAP_BYTES)
 
 
-def _map(queue: Queue, pointer: int, *layout: tuple[int, ...]) -> bytes:
-    return queue.derive(functools.partial(_encode, queue.device, *layout), pointer, MAP_BYTES)
+def _map(queue: Queue, pointer: int, *layout: tuple[int, ...]) -> Structure:
+    encode = functools.partial(_encode, queue.device, *layout)
+    return TENSOR_MAP.from_buffer_copy(queue.derive(encode, pointer, MAP_BYTES))
 
 
-def matrix_map(queue: Queue, matrix: Buffer) -> bytes:
+def matrix_map(queue: Queue, matrix: Buffer) -> Structure:
     rows, columns = matrix.shape
     return _map(queue, matrix.pointer, (columns, rows), (2 * columns,), (BOX, BOX))
 
 
-def heads_map(queue: Queue, heads: Heads) -> bytes:
+def heads_map(queue: Queue, heads: Heads) -> Structure:
     """A map through which a box can stop at the end of its sequence, and not only of the tensor.
 
     Rows are addressed twice over: by a window of 64 rows, and by the row at which that window ends. To read
@@ -58,7 +64,7 @@ def heads_map(queue: Queue, heads: Heads) -> bytes:
     """
     rows, width = heads.buffer.shape
     if rows == 0:
-        return bytes(MAP_BYTES)
+        return TENSOR_MAP()
     base = heads.buffer.pointer + 2 * (heads.offset - BOX * width)
     sizes, strides = (heads.size, heads.count, BOX, rows + 1), (2 * heads.stride, 2 * width, 2 * width)
     return _map(queue, base, sizes, strides, (BOX, 1, BOX, 1))

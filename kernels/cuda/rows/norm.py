@@ -3,19 +3,48 @@
 from __future__ import annotations
 
 import functools
-import struct
 
 from bert_parity.kernels.core.buffer import Buffer
 from bert_parity.kernels.core.dropout import Dropout
 from bert_parity.kernels.core.sequences import Sequences
-from bert_parity.kernels.cuda.launch.arguments import CHUNK, address, ceil_div, element_macros, pack_dropout
+from bert_parity.kernels.cuda.launch.arguments import (
+    CHUNK,
+    DROPOUT,
+    address,
+    ceil_div,
+    element_macros,
+    pack_dropout,
+)
 from bert_parity.kernels.cuda.launch.compiler import program
 from bert_parity.kernels.cuda.launch.runtime import Kernel, Queue
+from bert_parity.kernels.cuda.launch.structs import (
+    FLOAT,
+    INT,
+    POINTER,
+    fields_of,
+    struct,
+)
 from bert_parity.kernels.cuda.rows.reduce import add_partials, partials_for
 
 _WARP_WIDTH = 1024  # the elements of a row that one warp's registers hold
 _THREADS = 128
 _BACKWARD_THREADS_PER_PROCESSOR = 256
+
+_FORWARD = struct(
+    "ForwardParameters",
+    **fields_of(POINTER, "x", "residual", "gain", "bias", "real_rows", "out", "summed", "statistics"),
+    dropout=DROPOUT,
+    rows=INT,
+    eps=FLOAT,
+)
+_BACKWARD = struct(
+    "BackwardParameters",
+    **fields_of(POINTER, "d_out", "summed", "gain", "statistics", "real_rows"),
+    **fields_of(POINTER, "d_summed", "d_x", "gain_partials", "bias_partials"),
+    dropout=DROPOUT,
+    rows=INT,
+    stride=INT,
+)
 
 
 @functools.cache
@@ -24,7 +53,7 @@ def _kernel(entry: str, dtype: str, width: int) -> tuple[Kernel, int]:
     warps = ceil_div(width, _WARP_WIDTH)
     threads = _THREADS if warps == 1 else 32 * warps
     macros = element_macros(dtype, width % CHUNK == 0)
-    source = program("norm", WIDTH=width, ROW_WARPS=warps, THREADS=threads, **macros)
+    source = program("norm", _FORWARD, _BACKWARD, WIDTH=width, ROW_WARPS=warps, THREADS=threads, **macros)
     return Kernel(source, entry, threads, starts_early=True), threads // (32 * warps)
 
 
@@ -48,11 +77,20 @@ def forward(
 ) -> None:
     rows, width = x.shape
     kernel, teams = _kernel("norm_forward", x.dtype, width)
-    inputs = x.pointer, address(residual), gain.pointer, bias.pointer, _real_rows_pointer(sequences)
-    pointers = struct.pack("=8Q", *inputs, out.pointer, address(summed), statistics.pointer)
-    queue.launch(
-        kernel, ceil_div(rows, teams), pointers + pack_dropout(dropout) + struct.pack("=if", rows, eps)
+    parameters = _FORWARD(
+        x=x.pointer,
+        residual=address(residual),
+        gain=gain.pointer,
+        bias=bias.pointer,
+        real_rows=_real_rows_pointer(sequences),
+        out=out.pointer,
+        summed=address(summed),
+        statistics=statistics.pointer,
+        dropout=pack_dropout(dropout),
+        rows=rows,
+        eps=eps,
     )
+    queue.launch(kernel, ceil_div(rows, teams), parameters)
 
 
 def backward(
@@ -74,11 +112,19 @@ def backward(
     resident = queue.card.processors * (_BACKWARD_THREADS_PER_PROCESSOR // kernel.threads)
     blocks = min(ceil_div(rows, teams), resident)
     gain_sums, bias_sums = partials_for(queue, d_gain, blocks), partials_for(queue, d_bias, blocks)
-    inputs = d_out.pointer, summed.pointer, gain.pointer, statistics.pointer, _real_rows_pointer(sequences)
-    pointers = struct.pack(
-        "=9Q", *inputs, d_summed.pointer, address(d_x), gain_sums.pointer, bias_sums.pointer
+    parameters = _BACKWARD(
+        d_out=d_out.pointer,
+        summed=summed.pointer,
+        gain=gain.pointer,
+        statistics=statistics.pointer,
+        real_rows=_real_rows_pointer(sequences),
+        d_summed=d_summed.pointer,
+        d_x=address(d_x),
+        gain_partials=gain_sums.pointer,
+        bias_partials=bias_sums.pointer,
+        dropout=pack_dropout(dropout),
+        rows=rows,
+        stride=gain_sums.shape[1],
     )
-    queue.launch(
-        kernel, blocks, pointers + pack_dropout(dropout) + struct.pack("=2i", rows, gain_sums.shape[1])
-    )
+    queue.launch(kernel, blocks, parameters)
     add_partials(queue, (gain_sums, d_gain), (bias_sums, d_bias))

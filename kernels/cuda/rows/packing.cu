@@ -32,7 +32,7 @@ struct Plus {
 
 struct MaskParameters {
   const void* mask;
-  int *offsets, *to_packed, *to_padded, *census;
+  int *offsets, *to_packed, *to_padded, *counts;
   int dtype, batch, length;
   int additive;  // -1: decide from the entries
 };
@@ -47,21 +47,21 @@ extern "C" __global__ void __launch_bounds__(kWarps * 32) index_mask(const __gri
 
   // Until the last pass, to_padded holds each entry's kind and offsets each row's count of zeros.
   for (int sequence = warp; sequence < p.batch; sequence += kWarps) {
-    int counts[4] = {};
+    int own[4] = {};
 #pragma unroll 4
     for (int index = sequence * p.length + lane; index < (sequence + 1) * p.length; index += 32) {
       const float value = load_any(p.mask, index, p.dtype);
       const int kind = value == 0.f ? kZero : value == 1.f ? kOne : value <= -1000.f ? kHidden : kOther;
       p.to_padded[index] = kind;
 #pragma unroll
-      for (int i = 0; i < 4; ++i) counts[i] += kind == i;
+      for (int i = 0; i < 4; ++i) own[i] += kind == i;
     }
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      counts[i] = __reduce_add_sync(kAllLanes, counts[i]);
-      if (lane == 0) atomicAdd(totals + i, counts[i]);
+      own[i] = __reduce_add_sync(kAllLanes, own[i]);
+      if (lane == 0) atomicAdd(totals + i, own[i]);
     }
-    if (lane == 0) p.offsets[sequence + 1] = counts[kZero];
+    if (lane == 0) p.offsets[sequence + 1] = own[kZero];
   }
   __syncthreads();
 
@@ -70,7 +70,7 @@ extern "C" __global__ void __launch_bounds__(kWarps * 32) index_mask(const __gri
   if (warp == 0) {
     const auto length_before = [&](int i) { return i == 0 ? 0 : additive ? p.offsets[i] : p.length - p.offsets[i]; };
     scan(p.offsets, p.batch + 1, length_before, Plus());
-    if (lane < 4) p.census[lane] = lane == 0 ? kept : totals[lane];
+    if (lane < 4) p.counts[lane] = lane == 0 ? kept : totals[lane];
   }
   for (int row = kept + threadIdx.x; row < size; row += kWarps * 32) p.to_packed[row] = -1;
   __syncthreads();

@@ -123,7 +123,7 @@ def test_a_call_is_ordered_with_its_side_stream(build, arrays, same):
     )
     expected = to_numpy(encoder(*tensors)[0])
     with paddle.device.cuda.stream_guard(stream):
-        assert memory.context_on(0)._queue.stream == stream.cuda_stream
+        assert memory.context_on(0).queue.stream == stream.cuda_stream
         output = encoder(*tensors)[0]
     stream.synchronize()
     same([to_numpy(output)], [expected])

@@ -220,7 +220,7 @@ def test_a_hundred_seeds_give_both_impls_the_same_weights_and_dropout(kind, norm
 @pytest.mark.gpu
 @KINDS
 def test_replayed_graphs_give_the_bits_of_plain_launches(kind, cuda, same, monkeypatch):
-    from bert_parity.kernels import replay
+    from bert_parity.kernels.backends import use_replay
     from bert_parity.kernels.cuda.launch.graph import Graph
 
     where, launches, launch = {"device": cuda, "dtype": torch.float16}, [], Graph.launch
@@ -234,9 +234,11 @@ def test_replayed_graphs_give_the_bits_of_plain_launches(kind, cuda, same, monke
 
     results = [run(seed) for seed in range(10)]
     assert len(launches) >= 8
-    monkeypatch.setattr(replay, "replay_stream", lambda ctx: None)
-    for seed, found in enumerate(results):
-        same(found, run(seed))
+    launches.clear()
+    with use_replay(False):
+        for seed, found in enumerate(results):
+            same(found, run(seed))
+    assert not launches
 
 
 @pytest.mark.gpu

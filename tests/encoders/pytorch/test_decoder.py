@@ -189,10 +189,10 @@ def test_bad_arguments_are_refused():
 def test_steps_replay_from_one_graph(cuda, close, monkeypatch):
     from bert_parity.kernels.cuda.launch.runtime import Queue
 
-    generation, launches, launch = Generation(cuda), [], Queue.launch
+    generation, launches, launch = Generation(cuda), [], Queue.launch_all
     inputs = generation.inputs(12)
     _, caches = generation.run(inputs[:2])
-    monkeypatch.setattr(Queue, "launch", lambda *arguments: launches.append(launch(*arguments)))
+    monkeypatch.setattr(Queue, "launch_all", lambda queue, some: launches.extend(some) or launch(queue, some))
     outputs, _ = generation.run(inputs[2:], caches)
     assert len(launches) == 3 * 10  # the input, the position and the output
     close(outputs, generation.expected(inputs)[2:])
