@@ -9,27 +9,15 @@ from unittest import mock
 
 import numpy as np
 
+from bert_parity.fixtures.model.architecture import Kind, Role
 from bert_parity.fixtures.model.parameters import split_name
 from bert_parity.fixtures.naming.parameter_map import ParameterMap
-from bert_parity.parity.core.tensors import BACKWARD, CHAIN, FORWARD, Key
+from bert_parity.parity.core.tensors import BACKWARD, CHAIN, FORWARD, UNSEEN, Key
 from bert_parity.parity.core.trace import PADDING
 from bert_parity.parity.runners.framework import Framework, Module, Tensor
 from bert_parity.parity.runners.interception import Around, intercepted
 from bert_parity.parity.runners.rows import Arrangement, Arrangements
 from bert_parity.parity.runners.run import Run
-
-# The tensors that enter and leave each canonical module.
-_INNER = {
-    "query": (None, "attention.query"),
-    "key": (None, "attention.key"),
-    "value": (None, "attention.value"),
-    "attention_output": ("attention.context", None),
-    "attention_norm": ("attention.residual", "attention.norm"),
-    "ffn_in": (None, "ffn.preactivation"),
-    "ffn_out": ("ffn.activation", None),
-    "ffn_norm": ("ffn.residual", "ffn.norm"),
-}
-_WIDE = ("ffn.preactivation", "ffn.activation")
 
 
 class Observer:
@@ -37,6 +25,7 @@ class Observer:
 
     def __init__(self, framework: Framework, run: Run, arrangements: Arrangements) -> None:
         self._framework, self._run, self._arrangements = framework, run, arrangements
+        self._architecture = run.fixture.architecture
         self._watched: dict[Key, object] = {}
         self._empty_gradients: dict[Key, tuple[int, ...]] = {}
         self._going_back = self._inside_module = False
@@ -49,10 +38,10 @@ class Observer:
     ) -> Iterator[None]:
         wanted: list[tuple[str, Around]] = []
         for layer in range(self._run.depth):
-            for module, tensors in _INNER.items():
-                if (path := names.module_path(layer, module)) is not None:
+            for role in self._architecture.layer_roles:
+                if (path := names.module_path(layer, role.name)) is not None:
                     stock = self._framework.is_stock(modules[path])
-                    wanted.append((path, functools.partial(self._inner, layer, tensors, stock)))
+                    wanted.append((path, functools.partial(self._inner, layer, role, stock)))
             # Where layers are spread over several lists, their common parent is the whole stack.
             path = names.layer_path(layer)
             if self._run.depth == 1 or path != names.layer_path((layer + 1) % self._run.depth):
@@ -74,11 +63,11 @@ class Observer:
         self, parameters: Mapping[str, Tensor], names: ParameterMap
     ) -> AbstractContextManager[Any]:
         """A port written as functions calls no module, but its norms can be known by their weights."""
-        places = {}
+        gains, places = {role.weight: role for role in self._architecture.layer_roles_of(Kind.NORM)}, {}
         for binding in names.bindings:
-            layer, role = split_name(binding.canonical[0])
-            if layer is not None and role.endswith("norm.weight"):
-                places[id(parameters[binding.name])] = layer, _INNER[role.removesuffix(".weight")]
+            layer, name = split_name(binding.canonical[0])
+            if layer is not None and name in gains:
+                places[id(parameters[binding.name])] = layer, gains[name]
         layer_norm = self._framework.functional.layer_norm
 
         def watched(*args: Any, **kwargs: Any) -> Any:
@@ -96,10 +85,10 @@ class Observer:
     def end_forward(self) -> None:
         """Activation checkpointing calls modules again, which must not be taken for a second use."""
         self._going_back = True
-        run = self._run
+        run, last = self._run, self._architecture.blocks[-1].norm.writes
         for layer in range(run.depth):
             if run.has(Key(layer, FORWARD, "output")):
-                for key in (Key(layer, FORWARD, "ffn.norm"), Key(layer, BACKWARD, "ffn.norm")):
+                for key in (Key(layer, FORWARD, last), Key(layer, BACKWARD, last)):
                     run.discard(key)
                     self._watched[key] = None
             elif run.feeds is None:
@@ -152,7 +141,7 @@ class Observer:
     def _inner(
         self,
         layer: int,
-        names: tuple[str | None, str | None],
+        role: Role,
         stock: bool,
         call: Callable[..., Any],
         args: tuple[Any, ...],
@@ -160,15 +149,16 @@ class Observer:
     ) -> Any:
         # A norm that takes the residual as a second argument never shows their sum.
         inputs = [value for value in (*args, *kwargs.values()) if self._framework.is_tensor(value)]
-        if names[0] and len(inputs) == 1:
-            self._see(layer, names[0], inputs[0], stock)
+        # A block's input goes down the skip connection too, so it is recorded where it is made.
+        if len(inputs) == 1 and not any(role in block.inputs for block in self._architecture.blocks):
+            self._see(layer, role.reads, inputs[0], stock)
         self._inside_module = True
         try:
             result = call(*args, **kwargs)
         finally:
             self._inside_module = False
-        if names[1] and self._framework.is_tensor(result):
-            self._see(layer, names[1], result, stock)
+        if role.writes not in UNSEEN and self._framework.is_tensor(result):
+            self._see(layer, role.writes, result, stock)
         return result
 
     def _see(self, layer: int, name: str, tensor: Tensor, stock: bool = True) -> None:
@@ -211,8 +201,7 @@ class Observer:
         )
 
     def _arrangement(self, tensor: Tensor, name: str) -> Arrangement | None:
-        config, shape = self._run.fixture.config, tuple(tensor.shape)
-        width = config.intermediate_size if name in _WIDE else config.hidden_size
+        shape, width = tuple(tensor.shape), self._architecture.width(name, self._run.fixture.config)
         return self._arrangements.of(shape) if shape[-1:] == (width,) else None
 
 

@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 
 from bert_parity.fixtures.core.errors import some_of
+from bert_parity.fixtures.model.families import BERT
 from bert_parity.fixtures.scenarios.fixture import Fixture
 from bert_parity.parity.core.settings import Settings
-from bert_parity.parity.core.tensors import BACKWARD, CHAIN, FORWARD, FORWARD_ORDER, ISOLATED, UNSEEN, Key
+from bert_parity.parity.core.tensors import BACKWARD, CHAIN, FORWARD, ISOLATED, Key, shown_as
 from bert_parity.parity.core.trace import Header
 from bert_parity.parity.verdict.judge import Judgement
 
@@ -16,11 +17,7 @@ BLIND = {
     "bfloat16": ("gelu-variant", "reduced-precision"),
 }
 
-_INNER = [
-    name
-    for name in FORWARD_ORDER
-    if name.startswith(("attention.", "ffn.")) and name not in {*UNSEEN, "ffn.norm"}
-]
+_INNER = [name for name in BERT.forward_order[1:-1] if shown_as(name) == name]
 # With an allowance this large a share of the tensor itself, only gross faults would show.
 _LOOSE = 0.5
 
