@@ -6,15 +6,27 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from bert_parity.fixtures.scenarios.fixture import Fixture
-from bert_parity.parity.core.results import Report
+from bert_parity.parity.core.results import FixtureSummary, Result
 from bert_parity.parity.core.settings import Settings
-from bert_parity.parity.pipeline.encoder import Lineup, run_check
+from bert_parity.parity.pipeline.encoder import EncoderWorkload
 from bert_parity.parity.pipeline.inputs import choose_fixture, read_mapping
+from bert_parity.parity.pipeline.stages import Lineup, run
+from bert_parity.parity.reports.text import describe
 from bert_parity.parity.runners.pool import Pool
 from bert_parity.parity.runners.spec import Target
 
 TargetLike = str | Callable[[Any], Any]
 PathLike = str | os.PathLike[str]
+
+
+class Report(Result[FixtureSummary]):
+    """The outcome of a check. `str(report)` is what the command line prints."""
+
+    def __str__(self) -> str:
+        return describe(self)
+
+    def __repr__(self) -> str:
+        return f"Report({', '.join(f'{item.name} {item.status}' for item in self.targets)})"
 
 
 def check(
@@ -46,14 +58,14 @@ def check(
     """
     names = read_mapping(mapping)
     settings = Settings(dtype, device, dropout, seed, mask, names, keep_weights, forward_only, rtol, atol)
-    lineup = Lineup(
+    lineup = Lineup.of(
         [Target.of(item) for item in targets], None if reference is None else Target.of(reference)
     )
     with contextlib.closing(Pool(lineup.everyone, python, timeout)) as pool:
         chosen = choose_fixture(
             settings, preset=preset, checkpoint=checkpoint, fixture=fixture, text=text, layers=layers
         )
-        return run_check(pool, lineup, chosen, settings)
+        return Report(**vars(run(pool, lineup, EncoderWorkload(chosen, settings))))
 
 
 def assert_parity(*targets: TargetLike, **options: Any) -> Report:

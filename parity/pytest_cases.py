@@ -10,8 +10,7 @@ from typing import Any
 import pytest
 
 from bert_parity.fixtures.core.errors import InputError
-from bert_parity.parity.api import TargetLike, check
-from bert_parity.parity.core.results import Report
+from bert_parity.parity.api import Report, TargetLike, check
 from bert_parity.parity.core.settings import Settings
 from bert_parity.parity.core.tensors import BACKWARD, BACKWARD_ORDER, FORWARD, FORWARD_ORDER, UNSEEN, Key
 from bert_parity.parity.pipeline.inputs import choose_fixture, read_mapping

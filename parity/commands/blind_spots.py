@@ -3,11 +3,9 @@
 import argparse
 from dataclasses import asdict
 
-from bert_parity.fixtures.core.atomic import write_text
 from bert_parity.fixtures.core.errors import InputError
 from bert_parity.parity.commands import options
 from bert_parity.parity.diagnosis.blind_spots import Experiment, affordable
-from bert_parity.parity.reports.data import as_json
 from bert_parity.parity.reports.wording import ratio_text
 
 _ROW = "{:<20}{:<8}{:>15}  {:<14}{:.50}"
@@ -53,8 +51,9 @@ def run(arguments: argparse.Namespace) -> int:
         print(f"Comparing the output alone would miss {', '.join(unseen)}")
     if probed := [trial.cause for trial in results if trial.by_probe and not trial.caught]:
         print(f"Only the low-variance probe, which changes the weights, would show {', '.join(probed)}")
-    print(f"BLIND: {', '.join(missed)} would slip through" if missed else "Every known fault would be caught")
-    if arguments.json:
-        data = {"passed": not missed, "missed": missed, "faults": [asdict(trial) for trial in results]}
-        write_text(arguments.json, as_json(data))
+    verdict = (
+        f"BLIND: {', '.join(missed)} would slip through" if missed else "Every known fault would be caught"
+    )
+    data = {"passed": not missed, "missed": missed, "faults": [asdict(trial) for trial in results]}
+    options.publish(arguments, verdict, data)
     return 1 if missed else 0

@@ -4,7 +4,8 @@ import argparse
 import contextlib
 
 from bert_parity.parity.commands import module_check, options
-from bert_parity.parity.pipeline.encoder import run_check
+from bert_parity.parity.pipeline import stages
+from bert_parity.parity.pipeline.encoder import EncoderWorkload
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,5 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     settings, lineup = options.settings_from(arguments), options.lineup_from(arguments)
     with contextlib.closing(options.pool_from(arguments, lineup)) as pool:
-        report = run_check(pool, lineup, options.fixture_from(arguments, settings), settings)
-    return options.publish(report, arguments)
+        report = stages.run(
+            pool, lineup, EncoderWorkload(options.fixture_from(arguments, settings), settings)
+        )
+    return options.publish_encoders(report, arguments)

@@ -6,14 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from bert_parity.fixtures.core.atomic import write_text
 from bert_parity.fixtures.core.errors import InputError, require_file
 from bert_parity.parity.commands import options
 from bert_parity.parity.core.results import FAILED, PASSED
 from bert_parity.parity.core.settings import DEVICES, Settings
 from bert_parity.parity.core.tensors import FORWARD
 from bert_parity.parity.pipeline.portable import compare_traces, is_trace
-from bert_parity.parity.reports.data import as_json, comparison_data
+from bert_parity.parity.reports.data import comparison_data
 from bert_parity.parity.reports.wording import count, ratio_text
 from bert_parity.parity.verdict.dumps import Entry, compare_dumps
 
@@ -33,7 +32,7 @@ def run(arguments: argparse.Namespace) -> int:
     for path in files:
         require_file(path)
     if any(map(is_trace, files)):  # Then `Trace` refuses each that is not one.
-        return options.publish(compare_traces(files, settings), arguments)
+        return options.publish_encoders(compare_traces(files, settings), arguments)
     if len(files) != 2:
         raise InputError(
             f"{files[0]} is no trace. Give traces from `bert-parity record`, or exactly two plain files."
@@ -55,9 +54,10 @@ def _plain_files(arguments: argparse.Namespace, settings: Settings) -> int:
             "\nWithout an oracle the tolerance is fixed by dtype, not measured. --rtol and --atol change it."
         )
     total = count(len(entries), "key")
-    print(f"FAIL: {len(wrong)} of {total} differ, first {wrong[0].key}" if wrong else f"PASS: {total} agree")
-    if arguments.json:
-        write_text(arguments.json, as_json(_data(second, entries, wrong)))
+    verdict = (
+        f"FAIL: {len(wrong)} of {total} differ, first {wrong[0].key}" if wrong else f"PASS: {total} agree"
+    )
+    options.publish(arguments, verdict, _data(second, entries, wrong))
     return 1 if wrong else 0
 
 

@@ -1,25 +1,26 @@
 """`bert-parity check --module` and `sweep --module`."""
 
 import argparse
+import contextlib
 from collections.abc import Callable
-from dataclasses import fields, replace
+from dataclasses import fields
 
-from bert_parity.fixtures.core.atomic import write_text
 from bert_parity.fixtures.core.errors import InputError
 from bert_parity.parity.commands import options
+from bert_parity.parity.pipeline import stages
+from bert_parity.parity.pipeline.stages import Lineup
 from bert_parity.parity.replacements.apex import MASKS
 from bert_parity.parity.replacements.replacement import Replacement
 from bert_parity.parity.replacements.table import REPLACEMENTS, TARGETS
-from bert_parity.parity.replacements.workload import check_module, in_workers
-from bert_parity.parity.reports import modules as report
-from bert_parity.parity.reports.data import as_json
-from bert_parity.parity.runners import pool
+from bert_parity.parity.replacements.workload import ModuleWorkload
+from bert_parity.parity.reports import modules, seeds
+from bert_parity.parity.reports.html import text_page
 from bert_parity.parity.runners.spec import Target
 
-# What means the same for a module as for an encoder. `batch` and `layers` are fields of a subject.
+# What means the same for a module as for an encoder. `batch` and `layers` are fields of a `Replacement`.
 _SHARED = {"seed", "seeds", "target", "dtype", "device", "dropout", "python", "timeout", "quiet", "require"}
 _SHARED |= {"rtol", "atol", "json", "html", "module"}
-_OWN = {item.name for subject in REPLACEMENTS.values() for item in fields(subject)} - {"batch", "layers"}
+_OWN = {item.name for kind in REPLACEMENTS.values() for item in fields(kind)} - {"batch", "layers"}
 
 
 Command = Callable[[argparse.Namespace], int]
@@ -69,34 +70,25 @@ def _refuse(names: set[str], complaint: str) -> None:
         raise InputError(f"--{min(names).replace('_', '-')} {complaint}.")
 
 
-def _interpreters(arguments: argparse.Namespace) -> dict[str, str | None]:
-    targets = [Target.of(name) for name in arguments.target or TARGETS]
+def _lineup(arguments: argparse.Namespace) -> Lineup:
+    targets = [Target.of(name) for name in dict.fromkeys(arguments.target or TARGETS)]
     for name in [target.name for target in targets if target.built_in] + arguments.require:
         if name not in TARGETS or name not in [target.name for target in targets]:
             raise InputError(f"{name} is not run here. A module's targets are {', '.join(TARGETS)}.")
-    pool.check_timeout(arguments.timeout)
-    return pool.interpreters_for(targets, options.interpreters_from(arguments))
+    return Lineup(targets, required=[*arguments.target, *arguments.require])
 
 
-def _run(subject: Replacement, arguments: argparse.Namespace) -> int:
-    first, seeds = options.settings_from(arguments), getattr(arguments, "seeds", 1)
-    if seeds < 1:
-        raise InputError(f"--seeds is {seeds}. Give 1 or more.")
-    required, outcomes, lines = [*arguments.target, *arguments.require], [], []
-    with in_workers(_interpreters(arguments), arguments.timeout) as runner:
-        for seed in range(first.seed, first.seed + seeds):
-            outcomes.append(check_module(subject, replace(first, seed=seed), runner, required))
-            if "seeds" in arguments:
-                lines += (latest := report.seed_lines(outcomes[-1]))
-                print(*latest, sep="\n", flush=True)
-            if outcomes[-1].exit_status == 2:  # Another seed would not help.
-                break
-    text = report.describe(outcomes)
-    try:
-        print("\n" * bool(lines) + text, flush=True)
-    finally:
-        if arguments.json:
-            write_text(arguments.json, as_json(report.report_data(outcomes)))
-        if getattr(arguments, "html", None):
-            write_text(arguments.html, report.web_page("\n".join([*lines, text])))
-    return report.exit_status(outcomes)
+def _run(module: Replacement, arguments: argparse.Namespace) -> int:
+    lineup, reports, is_sweep = _lineup(arguments), [], "seeds" in arguments
+    with contextlib.closing(options.pool_from(arguments, lineup, reuse=True, in_turn=True)) as pool:
+        for report in options.over_seeds(
+            arguments, lambda settings: stages.run(pool, lineup, ModuleWorkload(module, settings))
+        ):
+            reports.append(report)
+            if is_sweep:
+                print(*seeds.seed_lines(report, "could not run", modules.pair_line), sep="\n", flush=True)
+    text, status = modules.describe(*reports), seeds.deciding(reports).exit_status
+    options.publish(
+        arguments, "\n" * is_sweep + text, modules.report_data(*reports), lambda: text_page(text, status)
+    )
+    return status

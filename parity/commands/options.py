@@ -4,19 +4,23 @@ import argparse
 import os
 import sys
 import time
-from dataclasses import fields
+from collections.abc import Callable, Iterator
+from dataclasses import fields, replace
 from pathlib import Path
+from typing import Any
 
 from bert_parity.fixtures.core.atomic import write_text
+from bert_parity.fixtures.core.errors import InputError
 from bert_parity.fixtures.model.precision import PRECISIONS
 from bert_parity.fixtures.scenarios.fixture import Fixture
 from bert_parity.fixtures.scenarios.generate import PRESETS
-from bert_parity.parity.core.results import Report
+from bert_parity.parity.core.results import Result
 from bert_parity.parity.core.settings import DEVICES, MASK_CONVENTIONS, Settings
-from bert_parity.parity.pipeline.encoder import Lineup
 from bert_parity.parity.pipeline.inputs import choose_fixture, read_mapping
+from bert_parity.parity.pipeline.stages import Lineup
 from bert_parity.parity.reports.data import as_json, report_data
 from bert_parity.parity.reports.html import web_page
+from bert_parity.parity.reports.text import describe
 from bert_parity.parity.runners.pool import Pool, Progress
 from bert_parity.parity.runners.spec import BUILT_IN, Target
 
@@ -101,7 +105,7 @@ def add_python_option(parser: argparse.ArgumentParser) -> None:
 
 
 def add_dtype_option(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--dtype", choices=PRECISIONS, default="float32", help="default: float32")
+    parser.add_argument("--dtype", choices=list(PRECISIONS), default="float32", help="default: float32")
 
 
 def add_lineup_options(parser: argparse.ArgumentParser) -> None:
@@ -154,7 +158,7 @@ def fixture_from(arguments: argparse.Namespace, settings: Settings) -> Fixture:
 def lineup_from(arguments: argparse.Namespace) -> Lineup:
     reference = getattr(arguments, "reference", None)
     targets = [Target.of(name) for name in arguments.target]
-    return Lineup(
+    return Lineup.of(
         targets, None if reference is None else Target.of(reference), getattr(arguments, "require", ())
     )
 
@@ -163,9 +167,11 @@ def interpreters_from(arguments: argparse.Namespace) -> dict[str, str]:
     return dict(item.rpartition("=")[::2] for item in arguments.python)
 
 
-def pool_from(arguments: argparse.Namespace, lineup: Lineup, reuse: bool = False) -> Pool:
+def pool_from(
+    arguments: argparse.Namespace, lineup: Lineup, reuse: bool = False, in_turn: bool = False
+) -> Pool:
     progress = None if arguments.quiet or reuse else progress_printer()
-    return Pool(lineup.everyone, interpreters_from(arguments), arguments.timeout, progress, reuse)
+    return Pool(lineup.everyone, interpreters_from(arguments), arguments.timeout, progress, reuse, in_turn)
 
 
 def progress_printer() -> Progress:
@@ -182,15 +188,33 @@ def progress_printer() -> Progress:
     return show
 
 
-def publish(report: Report, arguments: argparse.Namespace) -> int:
+def publish(
+    arguments: argparse.Namespace, text: str, data: dict[str, Any], page: Callable[[], str] | None = None
+) -> None:
+    """Print the report, and write the files that were asked for, even if the reader has gone."""
     try:
-        print(report, flush=True)
+        print(text, flush=True)
     finally:
         if arguments.json:
-            write_text(arguments.json, as_json(report_data(report)))
-        if arguments.html:
-            write_text(arguments.html, web_page(report))
+            write_text(arguments.json, as_json(data))
+        if page and getattr(arguments, "html", None):
+            write_text(arguments.html, page())
+
+
+def publish_encoders(report: Result, arguments: argparse.Namespace) -> int:
+    publish(arguments, describe(report), report_data(report), lambda: web_page(report))
     return report.exit_status
+
+
+def over_seeds(arguments: argparse.Namespace, check: Callable[[Settings], Result]) -> Iterator[Result]:
+    """One result for each of `--seeds`, until one is an error, which another seed would not mend."""
+    first, seeds = settings_from(arguments), getattr(arguments, "seeds", 1)
+    if seeds < 1:
+        raise InputError(f"--seeds is {seeds}. Give 1 or more.")
+    for seed in range(first.seed, first.seed + seeds):
+        yield (report := check(replace(first, seed=seed)))
+        if report.exit_status == 2:
+            break
 
 
 def output_path(path: str) -> str:

@@ -5,11 +5,9 @@ import contextlib
 
 from bert_parity.fixtures.core.errors import InputError
 from bert_parity.parity.commands import options
-from bert_parity.parity.core.sizes import require_disk
-from bert_parity.parity.pipeline.encoder import on_this_machine, oracle_for, start_targets
+from bert_parity.parity.pipeline.encoder import EncoderWorkload
 from bert_parity.parity.pipeline.portable import export_trace
-from bert_parity.parity.runners.recorder import RunFailure
-from bert_parity.parity.verdict.references import OracleReference
+from bert_parity.parity.runners.spec import RunFailure
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,13 +19,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     if len(arguments.target) != 1:
         raise InputError("A trace is of one target. Give --target once.")
-    settings, lineup = on_this_machine(options.settings_from(arguments)), options.lineup_from(arguments)
+    settings, lineup = options.settings_from(arguments), options.lineup_from(arguments)
     name, path = lineup.targets[0].name, options.output_from(arguments)
     with contextlib.closing(options.pool_from(arguments, lineup)) as pool:
         fixture = options.fixture_from(arguments, settings)
-        require_disk(fixture, settings.dtype, 1, pool.folder)
-        reference = OracleReference(oracle_for(fixture, settings), settings.forward_only)
-        outcome = start_targets(pool, lineup.targets, fixture, settings, reference)[name].result()
+        outcome = EncoderWorkload(fixture, settings).start(pool, lineup)[name].result()
         if isinstance(outcome, RunFailure):
             raise InputError(f"{name} could not run: {outcome.reason}\n{outcome.output}".strip())
         export_trace(outcome, fixture, path)

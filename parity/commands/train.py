@@ -2,14 +2,16 @@
 
 import argparse
 import contextlib
+from dataclasses import replace
+from pathlib import Path
 
-from bert_parity.fixtures.core.atomic import write_text
-from bert_parity.fixtures.core.errors import InputError
+from bert_parity.fixtures.core.atomic import atomic_path
 from bert_parity.parity.commands import options
-from bert_parity.parity.reports import training as reports
-from bert_parity.parity.reports.data import as_json
+from bert_parity.parity.pipeline import stages
+from bert_parity.parity.reports import training
+from bert_parity.parity.reports.html import text_page
 from bert_parity.parity.training.task import LEARNING_RATES, Recipe
-from bert_parity.parity.training.workload import run_training, timeout_for
+from bert_parity.parity.training.workload import TrainingWorkload
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,29 +25,29 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("verdict").add_argument
     add("--require", action="append", default=[], metavar="NAME", help="a target that may not be skipped")
     add("--json", type=options.output_path, metavar="F", help="also write every curve as JSON")
+    add("--html", type=options.output_path, metavar="F", help="also write the result as one web page")
     add("--plot", type=options.output_path, metavar="F.png|svg|pdf", help="also draw the curves")
 
 
 def run(arguments: argparse.Namespace) -> int:
     rate = LEARNING_RATES[arguments.optimizer] if arguments.learning_rate is None else arguments.learning_rate
     recipe = Recipe(arguments.steps, arguments.optimizer, rate)
-    if arguments.plot:
-        try:
-            from bert_parity.parity.reports import plot
-        except ModuleNotFoundError as error:
-            raise InputError(f"--plot needs {error.name}. Install matplotlib.") from error
-        plot.format_of(arguments.plot)
+    if arguments.plot or arguments.html:
+        from bert_parity.parity.reports import plot  # matplotlib is slow to import.
+
+        kind = arguments.plot and plot.format_of(arguments.plot)
     settings, lineup = options.settings_from(arguments), options.lineup_from(arguments)
-    fixture = options.fixture_from(arguments, settings)
-    if arguments.timeout is None:
-        arguments.timeout = timeout_for(fixture, recipe)
+    lineup = replace(lineup, named=[*lineup.named, *lineup.required])
     with contextlib.closing(options.pool_from(arguments, lineup)) as pool:
-        report = run_training(pool, lineup, fixture, settings, recipe)
+        workload = TrainingWorkload(options.fixture_from(arguments, settings), settings, recipe)
+        report = stages.run(pool, lineup, workload)
+    text, status = training.describe(report), report.exit_status
     try:
-        print(reports.describe(report), flush=True)
+        options.publish(
+            arguments, text, training.report_data(report), lambda: text_page(text, status, plot.draw(report))
+        )
     finally:
-        if arguments.json:
-            write_text(arguments.json, as_json(reports.report_data(report)))
         if arguments.plot:
-            plot.save_plot(report, arguments.plot)
-    return report.exit_status
+            with atomic_path(arguments.plot) as temporary:
+                Path(temporary).write_bytes(plot.draw(report, kind))
+    return status

@@ -1,6 +1,7 @@
-"""What a check found."""
+"""What a check found, whether of encoders, of a module or of training."""
 
 from dataclasses import dataclass, field
+from typing import Generic, TypeVar
 
 import numpy as np
 
@@ -10,6 +11,8 @@ from bert_parity.parity.core.tensors import Key
 from bert_parity.parity.core.trace import Header
 
 PASSED, FAILED, ERROR, SKIPPED = "passed", "failed", "error", "skipped"
+
+Subject = TypeVar("Subject")
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,35 @@ class Finding:
     remedy: str = ""
 
 
+@dataclass(frozen=True)
+class Divergence:
+    """Where training first left its allowance: "loss" or a parameter's canonical name. Steps count from 1."""
+
+    step: int
+    tensor: str
+    ratio: float
+
+
+@dataclass(frozen=True)
+class Drift:
+    """A training run against the exact one, by step. A ratio is error over allowance, infinite for NaN.
+
+    Attributes:
+        weight_errors: The root mean square over all watched elements.
+        weight_ratios: Of the worst parameter.
+    """
+
+    losses: np.ndarray
+    loss_ratios: np.ndarray
+    weight_errors: np.ndarray
+    weight_ratios: np.ndarray
+    divergence: Divergence | None
+
+    @property
+    def worst_ratio(self) -> float:
+        return float(max(self.loss_ratios.max(), self.weight_ratios.max()))
+
+
 @dataclass
 class TargetResult:
     """
@@ -29,6 +61,8 @@ class TargetResult:
         reason: Why it was skipped, or how it went wrong; `output` is then the end of what it printed.
         divergence: The first tensor that failed, and `picture` a map of its error over allowance.
         required: A skip counts as an error.
+        relative: For each of a module's forward tensors, the mean, largest and smallest relative error.
+        seconds, drift: A decoder's time for all steps; the curves of a training run.
     """
 
     name: str
@@ -42,6 +76,9 @@ class TargetResult:
     findings: list[Finding] = field(default_factory=list)
     not_checked: list[str] = field(default_factory=list)
     required: bool = False
+    relative: dict[str, tuple[float, float, float]] = field(default_factory=dict)
+    seconds: float | None = None
+    drift: Drift | None = None
 
     @property
     def backend(self) -> str | None:
@@ -111,10 +148,10 @@ class FixtureSummary:
 
 
 @dataclass
-class Report:
-    """The outcome of a check. `str(report)` is what the command line prints."""
+class Result(Generic[Subject]):
+    """The outcome of a check. `subject` says what was checked: for encoders, it is a `FixtureSummary`."""
 
-    subject: FixtureSummary
+    subject: Subject
     settings: Settings
     targets: list[TargetResult]
     pairs: list[Pair] = field(default_factory=list)
@@ -134,10 +171,6 @@ class Report:
     def passed(self) -> bool:
         return self.exit_status == 0
 
-    def __str__(self) -> str:
-        from bert_parity.parity.reports.text import describe
-
-        return describe(self)
-
-    def __repr__(self) -> str:
-        return f"Report({', '.join(f'{item.name} {item.status}' for item in self.targets)})"
+    @property
+    def worst_ratio(self) -> float:
+        return max(item.worst_ratio for item in self.targets)

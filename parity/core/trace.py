@@ -23,6 +23,8 @@ VERSION = 1
 STILL = "still-"
 # Before a number: the run in which only that many layers have their weights.
 STAGE = "stage-"
+# Before the name of a group of a module's results, which may hold bits as well as numbers.
+MODULE = "module-"
 # A tensor's padded rows, kept for the replay of mask faults and never compared.
 PADDING = "input.padding"
 
@@ -126,7 +128,7 @@ class Trace:
             raise InputError(
                 f"{self.path}: {key} is damaged ({first_line(error)}). Record it again."
             ) from error
-        if array.dtype != np.uint16 and array.dtype.kind != "f":
+        if array.dtype != np.uint16 and array.dtype.kind != "f" and not case.startswith(MODULE):
             raise InputError(f"{self.path}: {key} holds {array.dtype}. Record it again.")
         return array.view(BFLOAT16.stored) if array.dtype == np.uint16 else array
 

@@ -13,11 +13,11 @@ from bert_parity.fixtures.core.errors import InputError
 from bert_parity.fixtures.formats.safe_hdf5 import create_hdf5, open_hdf5, text_attribute
 from bert_parity.fixtures.io.fixture_file import load_fixture, save_fixture
 from bert_parity.fixtures.scenarios.fixture import Fixture
-from bert_parity.parity.core.results import Report
+from bert_parity.parity.core.results import FixtureSummary, Result
 from bert_parity.parity.core.settings import Settings
 from bert_parity.parity.core.trace import FORMAT, Trace
-from bert_parity.parity.pipeline.encoder import assess, on_this_machine, oracle_for
-from bert_parity.parity.verdict.references import OracleReference
+from bert_parity.parity.pipeline.encoder import EncoderWorkload
+from bert_parity.parity.pipeline.stages import assess
 
 PathLike = str | os.PathLike[str]
 
@@ -39,7 +39,7 @@ def is_trace(path: PathLike) -> bool:
         return text_attribute(file, "format") == FORMAT
 
 
-def compare_traces(paths: Sequence[str], settings: Settings) -> Report:
+def compare_traces(paths: Sequence[str], settings: Settings) -> Result[FixtureSummary]:
     """Judge each trace against the oracle, and against the first. `settings` has the tolerances."""
     with contextlib.ExitStack() as stack:
         traces = [stack.enter_context(contextlib.closing(Trace(path))) for path in paths]
@@ -57,15 +57,14 @@ def compare_traces(paths: Sequence[str], settings: Settings) -> Report:
             )
         except (InputError, TypeError) as error:
             raise InputError(f"{paths[0]}: its header is damaged ({error}). Record it again.") from None
-        settings = on_this_machine(settings)
-        oracle = oracle_for(_fixture_of(traces[0]), settings)
+        workload = EncoderWorkload(_fixture_of(traces[0]), settings)
         targets = [trace.header.target for trace in traces]
         names = [
             name if targets.count(name) == 1 else f"{name} ({path})"
             for name, path in zip(targets, paths, strict=True)
         ]
         named = dict(zip(names, traces, strict=True))
-        return assess(oracle, settings, OracleReference(oracle, forward_only), lambda: named)
+        return assess(workload, lambda: named)
 
 
 def _require_alike(first: Trace, other: Trace) -> None:

@@ -1,1 +1,1 @@
-"""`bert-parity check --module`: the apex, Ascend and FasterTransformer replacements against oracles."""
+"""What is particular to `check --module`: the apex, Ascend and FasterTransformer modules' oracles."""

@@ -5,7 +5,7 @@ import math
 from typing import Any
 
 from bert_parity.parity.core.comparison import Comparison
-from bert_parity.parity.core.results import FixtureSummary, Pair, Report, TargetResult
+from bert_parity.parity.core.results import FixtureSummary, Pair, Result, TargetResult
 from bert_parity.parity.core.tensors import Key
 from bert_parity.parity.reports.wording import position, verdict_line
 
@@ -17,12 +17,9 @@ def as_json(data: dict[str, Any]) -> str:
     return json.dumps(_finite({"schema": SCHEMA} | data), indent=1, allow_nan=False) + "\n"
 
 
-def report_data(report: Report) -> dict[str, Any]:
-    subject, settings = report.subject, report.settings
-    return {
-        "passed": report.passed,
-        "verdict": verdict_line(report),
-        "exit_status": report.exit_status,
+def report_data(report: Result) -> dict[str, Any]:
+    subject = report.subject
+    return verdict_data(report, verdict_line(report)) | {
         "fixture": {
             "source": subject.source,
             "hash": subject.content_hash,
@@ -30,14 +27,31 @@ def report_data(report: Report) -> dict[str, Any]:
             "activation": subject.activation,
             "lengths": subject.mask.sum(axis=1).tolist(),
         },
-        "dtype": settings.dtype,
-        "dropout": settings.dropout,
-        "seed": settings.seed,
         "reference": subject.reference,
-        "not_checked": report.not_checked,
         "pairs": [pair_data(pair) for pair in report.pairs],
         "targets": [_target(result, subject) for result in report.targets],
     }
+
+
+def verdict_data(report: Result, verdict: str) -> dict[str, Any]:
+    """The fields that every kind of check has."""
+    return {
+        "passed": report.passed,
+        "verdict": verdict,
+        "exit_status": report.exit_status,
+        "dtype": report.settings.dtype,
+        "dropout": report.settings.dropout,
+        "seed": report.settings.seed,
+        "not_checked": report.not_checked,
+    }
+
+
+def status_data(result: TargetResult) -> dict[str, Any]:
+    return {"name": result.name, "status": result.status, "backend": result.backend}
+
+
+def failure_data(result: TargetResult) -> dict[str, Any]:
+    return {"reason": result.reason or None, "output": result.output or None}
 
 
 def pair_data(pair: Pair) -> dict[str, Any]:
@@ -69,9 +83,7 @@ def comparison_data(comparison: Comparison) -> dict[str, Any]:
 def _target(result: TargetResult, subject: FixtureSummary) -> dict[str, Any]:
     header, first, seen = result.header, result.first_divergence, result.divergence
     return {
-        "name": result.name,
-        "status": result.status,
-        "backend": result.backend,
+        **status_data(result),
         "cause": result.cause,
         "first_divergence": first and _key(first),
         "worst_element": seen and _key(seen.key) | position(seen, subject),
@@ -79,8 +91,7 @@ def _target(result: TargetResult, subject: FixtureSummary) -> dict[str, Any]:
             _key(item.key) | {"cause": item.cause, "detail": item.detail, "remedy": item.remedy or None}
             for item in result.findings
         ],
-        "reason": result.reason or None,
-        "output": result.output or None,
+        **failure_data(result),
         "device": header and header.device,
         "tf32": header and header.tf32,
         "versions": header and header.versions,

@@ -1,32 +1,46 @@
 """The report as one web page, with no script and nothing to fetch. Text from outside is escaped."""
 
+from base64 import b64encode
 from collections.abc import Iterable, Iterator
 from html import escape
 from pathlib import Path
 
-from bert_parity.parity.core.results import ERROR, FAILED, PASSED, SKIPPED, Report, TargetResult
+from bert_parity.parity.core.results import ERROR, FAILED, PASSED, SKIPPED, Result, TargetResult
 from bert_parity.parity.reports import figures, wording
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
 _URGENCY = (FAILED, ERROR, PASSED, SKIPPED)
 
 
-def web_page(report: Report) -> str:
-    verdict = escape(wording.verdict_line(report))
+def web_page(report: Result) -> str:
     results = sorted(report.targets, key=lambda result: _URGENCY.index(result.status))
     notes = [*report.not_checked, *(f"{item.name}: {note}" for item in results for note in item.not_checked)]
+    return _page(
+        wording.verdict_line(report),
+        report.exit_status,
+        f'<p class="soft">{escape("; ".join(wording.subject_lines(report)))}</p>',
+        *(block for result in results for block in _findings(result, named=len(results) > 1)),
+        *(block for result in results for block in _target(result, report)),
+        f"<h2>Not checked</h2>{_list(notes)}",
+    )
+
+
+def text_page(text: str, exit_status: int, png: bytes = b"") -> str:
+    """A report that ends with its verdict, as a page, under a picture if there is one."""
+    picture = f'<img alt="The curves" width="100%" src="data:image/png;base64,{b64encode(png).decode()}">'
+    return _page(text.rpartition("\n")[2], exit_status, picture if png else "", f"<pre>{escape(text)}</pre>")
+
+
+def _page(verdict: str, exit_status: int, *blocks: str) -> str:
+    style = Path(__file__).with_name("page.css").read_text()
     parts = [
         '<!doctype html><html lang="en"><head><meta charset="utf-8">',
         f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">',
         '<meta name="viewport" content="width=device-width, initial-scale=1">',
-        f"<title>{verdict}</title><style>{Path(__file__).with_name('page.css').read_text()}</style></head><body>",
-        f'<h1 class="{(PASSED, FAILED, ERROR)[report.exit_status]}">{verdict}</h1>',
-        f'<p class="soft">{escape("; ".join(wording.subject_lines(report)))}</p>',
-        *(block for result in results for block in _findings(result, named=len(results) > 1)),
-        *(block for result in results for block in _target(result, report)),
-        f"<h2>Not checked</h2>{_list(notes)}</body></html>",
+        f"<title>{escape(verdict)}</title><style>{style}</style></head><body>",
+        f'<h1 class="{(PASSED, FAILED, ERROR)[exit_status]}">{escape(verdict)}</h1>',
     ]
-    return "\n".join(parts) + "\n"
+    return "\n".join([*parts, *blocks]) + "</body></html>\n"
 
 
 def _findings(result: TargetResult, named: bool) -> Iterator[str]:
@@ -39,7 +53,7 @@ def _findings(result: TargetResult, named: bool) -> Iterator[str]:
         yield f'<div class="finding"><p>{owner}{what}</p>{remedy}</div>'
 
 
-def _target(result: TargetResult, report: Report) -> Iterator[str]:
+def _target(result: TargetResult, report: Result) -> Iterator[str]:
     status = f'<span class="{result.status}">{result.status}</span>'
     yield f"<h2>{escape(result.name)} {status} <small>{escape(_machine(result))}</small></h2>"
     if result.reason:

@@ -1,14 +1,15 @@
 """A training check as a picture."""
 
+import io
 from pathlib import Path
 
 import numpy as np
 from matplotlib.figure import Figure
 
-from bert_parity.fixtures.core.atomic import atomic_path
 from bert_parity.fixtures.core.errors import InputError
-from bert_parity.parity.reports.training import title
-from bert_parity.parity.training.workload import TrainingReport
+from bert_parity.parity.core.results import Result
+from bert_parity.parity.reports.training import drifts_of, title
+from bert_parity.parity.training.workload import Training
 
 _FORMATS = ("png", "svg", "pdf")
 _LIMIT = {"color": "black", "linestyle": "--", "linewidth": 1}
@@ -21,15 +22,15 @@ def format_of(path: str) -> str:
     return suffix
 
 
-def save_plot(report: TrainingReport, path: str) -> None:
+def draw(report: Result[Training], kind: str = "png") -> bytes:
     figure = Figure(figsize=(11, 7), layout="constrained")
     figure.suptitle(title(report), parse_math=False)
     (loss, loss_error), (weight_error, weight_ratio) = panels = figure.subplots(2, 2, sharex=True)
-    allowances, steps = report.allowances, np.arange(1, report.recipe.steps + 1)
+    allowances, steps = report.subject.allowances, np.arange(1, report.subject.recipe.steps + 1)
     exact, marker = allowances.exact.losses, "o" if len(steps) == 1 else None
 
     loss.plot(steps, exact, color="lightgray", linewidth=6, marker=marker, label="float64 oracle")
-    for index, (name, drift) in enumerate(report.drifts.items()):
+    for index, (name, drift) in enumerate(drifts_of(report).items()):
         style = {"color": f"C{index}", "linewidth": 1, "marker": marker}
         loss.plot(steps, drift.losses, label=f" {name}", **style)  # "_name" would get no legend.
         loss_error.plot(steps, abs(drift.losses - exact), alpha=0.7, **style)
@@ -54,5 +55,5 @@ def save_plot(report: TrainingReport, path: str) -> None:
             label.set_parse_math(False)  # A target's name may hold dollar signs.
     for panel in panels[-1]:
         panel.set_xlabel("step")
-    with atomic_path(path) as temporary:
-        figure.savefig(temporary, format=format_of(path))
+    figure.savefig(picture := io.BytesIO(), format=kind)
+    return picture.getvalue()

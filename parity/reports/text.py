@@ -1,12 +1,12 @@
 """The report for a terminal."""
 
 import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
 from bert_parity.parity.core.comparison import Comparison
-from bert_parity.parity.core.results import FAILED, FixtureSummary, Report, TargetResult
+from bert_parity.parity.core.results import FAILED, FixtureSummary, Result, TargetResult
 from bert_parity.parity.core.tensors import BACKWARD, FORWARD
 from bert_parity.parity.reports import wording
 
@@ -16,17 +16,20 @@ _MOST_FINDINGS = 8
 _COLUMN = 15
 
 
-def describe(report: Report) -> str:
+def describe(report: Result) -> str:
     ran = [result for result in report.targets if result.comparisons]
-    blocks = [
+    return paragraphs(
         wording.subject_lines(report),
-        list(_table(ran, report.subject.layers)),
-        list(_summaries(report)),
-        list(_not_checked(report)) if ran else [],
+        _table(ran, report.subject.layers),
+        summaries(report, lambda result: [_summary(result, report)]),
+        not_checked(report) if ran else [],
         *([f"{item.name}:", *diagnosis_lines(item, report.subject)] for item in ran if item.status == FAILED),
         [wording.verdict_line(report)],
-    ]
-    return "\n\n".join("\n".join(block) for block in blocks if block)
+    )
+
+
+def paragraphs(*blocks: Iterable[str]) -> str:
+    return "\n\n".join(text for block in blocks if (text := "\n".join(block)))
 
 
 def diagnosis_lines(result: TargetResult, subject: FixtureSummary) -> Iterator[str]:
@@ -74,23 +77,29 @@ def _cell(comparisons: Sequence[Comparison], direction: str) -> str:
     return f"{mark + wording.ratio_text(max(item.ratio for item in chosen)):>5}"
 
 
-def _summaries(report: Report) -> Iterator[str]:
+def summaries(report: Result, details: Callable[[TargetResult], Sequence[str]]) -> Iterator[str]:
+    """A line for each target. For one that ran, `details` gives the end of that line, and any more lines."""
     width = max(len(result.name) for result in report.targets)
-    pairs = {pair.second: pair for pair in report.pairs}
     for result in report.targets:
         if result.reason:
-            yield f"{result.name:<{width}}  {result.status}: {result.reason}"
-            yield from (f"    {line}" for line in result.output.splitlines())
-            continue
-        tf32 = " with TF32" if result.header and result.header.tf32 else ""
-        line = f"{result.name:<{width}}  {result.status} on {result.backend}{tf32}"
-        line += f", {len(result.comparisons)} comparisons"
-        if pair := pairs.get(result.name):
-            line += f"; with {pair.first}: {wording.pair_line(pair)}"
-        yield line
+            ending, *more = f": {result.reason}", *result.output.splitlines()
+        else:
+            ending, *more = details(result)
+        yield f"{result.name:<{width}}  {result.status}{ending}"
+        yield from (f"    {line}" for line in more)
 
 
-def _not_checked(report: Report) -> Iterator[str]:
+def _summary(result: TargetResult, report: Result) -> str:
+    tf32 = " with TF32" if result.header and result.header.tf32 else ""
+    pairs = (
+        f"; with {pair.first}: {wording.pair_line(pair)}"
+        for pair in report.pairs
+        if pair.second == result.name
+    )
+    return f" on {result.backend}{tf32}, {len(result.comparisons)} comparisons{''.join(pairs)}"
+
+
+def not_checked(report: Result) -> Iterator[str]:
     yield "Not checked:"
     yield from (_wrapped(note, "  ") for note in report.not_checked)
     owners: dict[str, list[str]] = {}

@@ -1,7 +1,7 @@
 """Sentences that the text, the web page and the pytest cases share."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -14,9 +14,12 @@ from bert_parity.parity.core.results import (
     Finding,
     FixtureSummary,
     Pair,
-    Report,
+    Result,
 )
 from bert_parity.parity.core.tensors import CHAIN, ISOLATED, PROBE, QKV, SEGMENTED, UNTYPED, WEIGHTS
+
+VERDICTS = ("PASS", "FAIL", "ERROR")  # By exit status.
+STATUS_WORDS = {FAILED: "failed", ERROR: "could not run", PASSED: "passed", SKIPPED: "skipped"}
 
 _RUNS = {
     CHAIN: "in the whole stack",
@@ -29,7 +32,7 @@ _RUNS = {
 _BY_HEAD = (*QKV, "attention.context")
 
 
-def subject_lines(report: Report) -> list[str]:
+def subject_lines(report: Result) -> list[str]:
     subject, settings = report.subject, report.settings
     batch, length = subject.mask.shape
     mode = "evaluation mode" if settings.dropout is None else f"training mode, dropout {settings.dropout:g}"
@@ -41,17 +44,22 @@ def subject_lines(report: Report) -> list[str]:
     ]
 
 
-def verdict_line(report: Report) -> str:
-    words = {FAILED: "failed", ERROR: "could not run", PASSED: "passed", SKIPPED: "skipped"}
+def verdict_line(report: Result) -> str:
+    parts = verdict_parts(report)
+    if not any(item.status in (PASSED, FAILED) for item in report.targets):
+        parts.append("nothing was compared")
+    return f"{VERDICTS[report.exit_status]}: {'; '.join(parts)}"
+
+
+def verdict_parts(report: Result, words: Mapping[str, str] = STATUS_WORDS) -> list[str]:
+    """The targets by status, and whatever else decided the verdict."""
     names = {status: [item.name for item in report.targets if item.status == status] for status in words}
     parts = [f"{', '.join(names[status])} {word}" for status, word in words.items() if names[status]]
     if not names[FAILED]:
         parts += [f"{pair.first} and {pair.second} differ" for pair in report.pairs if not pair.passed]
     if required := [item.name for item in report.targets if item.required and item.status == SKIPPED]:
         parts.append(f"{', '.join(required)} had to run")
-    if not names[PASSED] and not names[FAILED]:
-        parts.append("nothing was compared")
-    return f"{('PASS', 'FAIL', 'ERROR')[report.exit_status]}: {'; '.join(parts)}"
+    return parts
 
 
 def position(comparison: Comparison, subject: FixtureSummary) -> dict[str, int]:
@@ -103,6 +111,13 @@ def pair_line(pair: Pair) -> str:
         return f"agree, at {ratio_text(pair.worst_ratio)} of the allowance"
     first = min((item.key for item in pair.comparisons if not item.passed), key=lambda key: key.order)
     return f"differ, first at {first}"
+
+
+def bits_line(pair: Pair) -> str:
+    differing = (
+        f"{pair.differing:,} of {pair.elements:,} elements differ, by {pair.summed_difference:.3g} in all"
+    )
+    return f"{pair.second} with {pair.first}: {'bitwise equal' if pair.bitwise else differing}"
 
 
 def ratio_text(ratio: float) -> str:

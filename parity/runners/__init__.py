@@ -1,1 +1,1 @@
-"""Running a model on a fixture and recording what it computes."""
+"""Running a target in its runtime, and recording what it computes."""

@@ -1,5 +1,6 @@
-"""What the harness needs of a framework. To add one, implement this and add a row to `_FRAMEWORKS`."""
+"""What the harness needs of a framework. To add one, write its `Adapter` and add a row to `_FRAMEWORKS`."""
 
+import contextlib
 import importlib
 import sys
 from abc import ABC, abstractmethod
@@ -11,7 +12,9 @@ from typing import Any
 import numpy as np
 
 from bert_parity.fixtures.core.errors import first_line
-from bert_parity.parity.runners.spec import CannotRun
+from bert_parity.kernels.backends import backend_name, cuda_problem, use_backend
+from bert_parity.parity.core.trace import Header
+from bert_parity.parity.runners.spec import CannotRun, Job
 
 _FRAMEWORKS = {"torch": ("PyTorch", "pytorch"), "paddle": ("Paddle", "paddlepaddle")}
 FRAMEWORKS = tuple(_FRAMEWORKS)
@@ -100,6 +103,10 @@ class Framework(ABC):
         """Whether a compiler that gives no such sign takes this module. Nothing inside it is watched."""
         return False
 
+    def fill_in(self, header: Header, backend: str) -> None:
+        version, header.device, header.tf32 = self.describe()
+        header.framework, header.backend, header.versions[self.name] = self.name, backend, version
+
     def modules(self, module: Module, path: str = "") -> Iterator[tuple[str, Module]]:
         """Every module, under every path that leads to it."""
         yield path, module
@@ -145,15 +152,37 @@ def forward_owner(module: Module) -> type:
 
 def framework_module(name: str) -> ModuleType:
     """Our module for a framework, which imports the framework."""
-    title, side = _FRAMEWORKS[name]
+    title, adapter = _FRAMEWORKS[name]
     try:
         importlib.import_module(name)
     except (ImportError, OSError) as error:
         if isinstance(error, ModuleNotFoundError) and error.name == name:
             raise CannotRun(f"{title} is not installed") from error
         raise CannotRun(f"{title} cannot be imported ({first_line(error)})") from error
-    return importlib.import_module(f"{__package__}.{side}")
+    return importlib.import_module(f"{__package__}.{adapter}")
 
 
 def imported_frameworks() -> list[str]:
     return [name for name in _FRAMEWORKS if sys.modules.get(name)]
+
+
+@contextlib.contextmanager
+def serving(framework: Framework, fused: bool, job: Job) -> Iterator[str]:
+    """The name of the back end that serves a model inside the block."""
+    device = job.settings.device
+    if not fused:
+        if device == "cuda" and not framework.on_gpu:
+            raise CannotRun(f"this build of {framework.name} cannot use a GPU here; give --device cpu")
+        framework.require_own_kernels(job.compute_dtype)
+        yield "cuda" if framework.on_gpu else "cpu"
+        return
+    if job.float64:
+        raise CannotRun("the fused encoder has no float64, which a reference needs")
+    if device == "cpu":
+        yield backend_name(None)
+        return
+    if problem := cuda_problem():
+        raise CannotRun(f"the CUDA kernels cannot run: {problem}")
+    # A build of the framework that has no GPU is staged through the kernels.
+    with contextlib.nullcontext() if backend_name(None) != "numpy" else use_backend("cuda"):
+        yield backend_name(0 if framework.on_gpu else None)

@@ -28,7 +28,7 @@ _RIGHT = np.arange(64 * 64).reshape(64, 64) % 3 - 1
 _FITTING_BUILD = "install a build of {} that was made for this card and driver"
 
 
-class Result(NamedTuple):
+class Health(NamedTuple):
     part: str
     status: str
     detail: str
@@ -40,24 +40,24 @@ def main(part: str) -> None:
         print(f"\n{MARK}{json.dumps(result)}")
 
 
-def _framework(name: str) -> Iterator[Result]:
+def _framework(name: str) -> Iterator[Health]:
     try:
-        side = framework_module(name)
+        module = framework_module(name)
     except CannotRun as error:
         missing = isinstance(error.__cause__, ModuleNotFoundError) and error.__cause__.name == name
-        yield Result(name, ABSENT if missing else BROKEN, str(error), f"pip install 'bert-parity[{name}]'")
+        yield Health(name, ABSENT if missing else BROKEN, str(error), f"pip install 'bert-parity[{name}]'")
         return
-    yield _own_kernels(side.Adapter("cpu"), f"reinstall {name}")
-    if (on_gpu := side.Adapter("auto")).on_gpu:
+    yield _own_kernels(module.Adapter("cpu"), f"reinstall {name}")
+    if (on_gpu := module.Adapter("auto")).on_gpu:
         yield _own_kernels(
             on_gpu, f"{_FITTING_BUILD.format(name)}; until then only the fused targets can use it"
         )
     elif shutil.which("nvidia-smi"):
         detail = "this build cannot use the GPU; its fused targets are staged through the CUDA kernels"
-        yield Result(f"{name} on cuda", ABSENT, detail, _FITTING_BUILD.format(name))
+        yield Health(f"{name} on cuda", ABSENT, detail, _FITTING_BUILD.format(name))
 
 
-def _own_kernels(framework: Framework, remedy: str) -> Result:
+def _own_kernels(framework: Framework, remedy: str) -> Health:
     def product(left: np.ndarray, right: np.ndarray) -> np.ndarray:
         return framework.array(framework.tensor(left) @ framework.tensor(right))
 
@@ -78,7 +78,7 @@ def _supports(framework: Framework, dtype: str) -> bool:
     return True
 
 
-def _kernels() -> Iterator[Result]:
+def _kernels() -> Iterator[Health]:
     def product(left: np.ndarray, right: np.ndarray) -> np.ndarray:
         context = Context()
         return context.download(linear(context, Buffer.of(left), Buffer.of(right), transposed=True)[0])
@@ -90,7 +90,7 @@ def _kernels() -> Iterator[Result]:
     if problem := cuda_problem():
         has_card = shutil.which("nvidia-smi")
         remedy = "install the CuPy for the CUDA version that nvidia-smi shows" if has_card else ""
-        yield Result("kernels on cuda", ABSENT, problem if has_card else "no NVIDIA driver was found", remedy)
+        yield Health("kernels on cuda", ABSENT, problem if has_card else "no NVIDIA driver was found", remedy)
         return
     import cupy
 
@@ -116,14 +116,14 @@ def _known_sum(
     product: Callable[[np.ndarray, np.ndarray], np.ndarray],
     dtypes: list[str],
     remedy: str,
-) -> Result:
+) -> Health:
     for dtype in dtypes:
         try:
             found = product(cast(_LEFT, dtype), cast(_RIGHT, dtype))
         except Exception as error:
-            return Result(
+            return Health(
                 part, BROKEN, f"{detail}; a known sum fails in {dtype}: {first_line(error)}", remedy
             )
         if not np.array_equal(found.astype(np.float64), _LEFT @ _RIGHT):
-            return Result(part, BROKEN, f"{detail}; a known sum is wrong in {dtype}", remedy)
-    return Result(part, OK, f"{detail}; a known sum is right in {', '.join(dtypes)}")
+            return Health(part, BROKEN, f"{detail}; a known sum is wrong in {dtype}", remedy)
+    return Health(part, OK, f"{detail}; a known sum is right in {', '.join(dtypes)}")

@@ -7,23 +7,20 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from bert_parity.fixtures.core.errors import InputError, first_line
-from bert_parity.fixtures.io.fixture_file import save_fixture
-from bert_parity.fixtures.scenarios.fixture import Fixture
 from bert_parity.parity.core.results import ERROR
 from bert_parity.parity.core.settings import Settings
-from bert_parity.parity.core.sizes import default_timeout
 from bert_parity.parity.core.tensors import CHAIN, Key
 from bert_parity.parity.core.trace import Header, Trace, writing
 from bert_parity.parity.runners.framework import FRAMEWORKS
+from bert_parity.parity.runners.jobs import Inputs, attempt, save_inputs
 from bert_parity.parity.runners.process import Worker, usable_cores
-from bert_parity.parity.runners.recorder import RunFailure, try_to_record
-from bert_parity.parity.runners.spec import Job, Target
+from bert_parity.parity.runners.spec import Job, RunFailure, Target
 
 Outcome = Trace | RunFailure
 Progress = Callable[[str], None]
@@ -33,8 +30,10 @@ class Pool:
     """Closing it ends every process and removes every file.
 
     Args:
+        targets: Those that have a name get a process each. Any other runs in this one.
         python: The interpreter for a target's name, for a framework's built-in targets, or under "" for all.
         reuse: Keep each process for another job. Otherwise it ends at once, to free its memory.
+        in_turn: Run one target at a time, on all cores, so that each can be timed.
     """
 
     def __init__(
@@ -44,54 +43,53 @@ class Pool:
         timeout: float | None = None,
         progress: Progress | None = None,
         reuse: bool = False,
+        in_turn: bool = False,
     ) -> None:
-        check_timeout(timeout)
-        interpreters = interpreters_for(targets, python or {})
+        if timeout is not None and not timeout > 0:
+            raise InputError(f"--timeout is {timeout}. Give a number of seconds above 0.")
+        python = python or {}
+        check_interpreters(python, targets)
         self.progress: Progress = progress or (lambda _: None)
         self._timeout, self._reuse = timeout, reuse
         self._numbers = itertools.count()
         self._saved: Path | None = None
         self._workers: dict[str, Worker] = {}
-        at_once = max(2, min(len(targets), usable_cores()))
+        at_once = 1 if in_turn else max(2, min(len(targets), usable_cores()))
         with contextlib.ExitStack() as stack:
             self.folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="bert-parity-")))
             self._files = stack.enter_context(contextlib.ExitStack())
             self._executor = ThreadPoolExecutor(at_once)
             stack.callback(self._executor.shutdown, cancel_futures=True)
-            for name, interpreter in interpreters.items():
-                log = self.folder / f"{next(self._numbers)}.log"
-                self._workers[name] = Worker(name, interpreter, log, max(1, usable_cores() // at_once))
-                stack.callback(self._workers[name].close)
+            for target in (target for target in targets if target.function is None):
+                whose = next((key for key in (target.name, target.framework or "") if key in python), "")
+                log, threads = self.folder / f"{next(self._numbers)}.log", max(1, usable_cores() // at_once)
+                if target.name not in self._workers:
+                    self._workers[target.name] = Worker(target.name, python.get(whose), log, threads)
+                    stack.callback(self._workers[target.name].close)
             self._stack = stack.pop_all()
 
     def close(self) -> None:
         self._stack.close()
 
     def forget(self) -> None:
-        """Remove the last fixture and its traces."""
+        """Remove the last inputs and their traces."""
         self._files.close()
         self._saved = None
 
-    def submit(
-        self, target: Target, fixture: Fixture, settings: Settings, feeds: str | None = None, **how: Any
-    ) -> Future[Outcome]:
-        """Start a target. Until `forget`, the fixture must stay the same."""
-        job = Job(settings, str(self._new_file()), feeds, **how)
-        if target.function is not None:
+    def submit(self, target: Target, inputs: Inputs, job: Job, timeout: float) -> Future[Outcome]:
+        """Start a target. The user's timeout outranks this one. Until `forget`, `inputs` may not change."""
+        job = replace(job, trace=str(self._new_file()))
+        if target.function is not None or target.name not in self._workers:
             done: Future[Outcome] = Future()
-            done.set_result(self._outcome(target, job, lambda: try_to_record(target, fixture, job)))
+            done.set_result(self._outcome(target, job, lambda: attempt(target, inputs, job)))
             return done
         if self._saved is None:
             self._saved = self._new_file()
-            save_fixture(fixture, self._saved)
-        worker, saved, timeout = (
-            self._workers[target.name],
-            self._saved,
-            self._timeout or default_timeout(fixture),
-        )
+            save_inputs(inputs, self._saved)
+        worker, saved = self._workers[target.name], self._saved
 
         def run() -> RunFailure | None:
-            failure = worker.run(saved, job, timeout)
+            failure = worker.run(saved, job, self._timeout or timeout)
             if not (self._reuse or job.float64):  # A reference runs again, in the tested dtype.
                 worker.stop()
             return failure
@@ -124,11 +122,6 @@ class Pool:
         return path
 
 
-def check_timeout(timeout: float | None) -> None:
-    if timeout is not None and not timeout > 0:
-        raise InputError(f"--timeout is {timeout}. Give a number of seconds above 0.")
-
-
 def check_interpreters(python: Mapping[str, str], targets: Sequence[Target]) -> None:
     known = {"", *FRAMEWORKS, *(target.name for target in targets)}
     for whose, interpreter in python.items():
@@ -140,14 +133,3 @@ def check_interpreters(python: Mapping[str, str], targets: Sequence[Target]) -> 
             raise InputError(
                 f"--python {interpreter}: no such program. Give the path of a Python interpreter."
             )
-
-
-def interpreters_for(targets: Sequence[Target], python: Mapping[str, str]) -> dict[str, str | None]:
-    check_interpreters(python, targets)
-    return {
-        target.name: next(
-            (python[key] for key in (target.name, target.framework or "", "") if key in python), None
-        )
-        for target in targets
-        if target.function is None
-    }

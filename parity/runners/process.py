@@ -14,8 +14,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 from bert_parity.parity.core.results import ERROR
-from bert_parity.parity.runners.recorder import RunFailure
-from bert_parity.parity.runners.spec import Job
+from bert_parity.parity.runners.spec import Job, RunFailure
 
 _OUTPUT_LINES, _OUTPUT_BYTES = 20, 8000
 
@@ -46,8 +45,6 @@ def usable_cores() -> int:
 class Worker:
     """Starts at once, so that the framework is imported by the time there is a job."""
 
-    entry = f"{__package__}.worker"
-
     def __init__(self, name: str, python: str | None, log: Path, threads: int) -> None:
         self._name, self._python, self._log, self._threads = name, python, log, threads
         self._lock = threading.Lock()
@@ -55,13 +52,13 @@ class Worker:
         self._running: tuple[subprocess.Popen[bytes], Connection] | None = None
         self._ensure_running()
 
-    def run(self, fixture: Path, job: Job, timeout: float) -> RunFailure | None:
+    def run(self, inputs: Path, job: Job, timeout: float) -> RunFailure | None:
         if (running := self._ensure_running()) is None:
             return RunFailure(ERROR, "interrupted")
         process, connection = running
         deadline = time.monotonic() + timeout
         with contextlib.suppress(EOFError, OSError):
-            connection.send_bytes(json.dumps({"fixture": str(fixture), "job": asdict(job)}).encode())
+            connection.send_bytes(json.dumps({"inputs": str(inputs), "job": asdict(job)}).encode())
             # A child of the target's may hold the pipe open after the target has died.
             while not connection.poll(0.2) and process.poll() is None:
                 if time.monotonic() > deadline:
@@ -90,7 +87,7 @@ class Worker:
             if self._running is None and not self._closed:
                 ours, theirs = Pipe()
                 command = python_command(
-                    self._python, self.entry, "child.main(int(sys.argv[2]), sys.argv[3])"
+                    self._python, f"{__package__}.worker", "child.main(int(sys.argv[2]), sys.argv[3])"
                 )
                 with theirs, self._log.open("wb") as log:
                     process = subprocess.Popen(

@@ -1,10 +1,11 @@
-"""One run of a model, and where its tensors go."""
+"""One run of a scenario, and where its tensors go."""
 
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from bert_parity.fixtures.scenarios.fixture import Fixture
+from bert_parity.fixtures.scenarios.scenario import Scenario
 from bert_parity.parity.core.arrays import cast
 from bert_parity.parity.core.tensors import QKV, Key
 from bert_parity.parity.core.trace import Trace, TraceWriter
@@ -21,12 +22,19 @@ class Run:
     """
 
     job: Job
-    fixture: Fixture
+    scenario: Scenario
     writer: TraceWriter
     case: str | None
-    backward: bool = False
     feeds: Trace | None = None
     differentiated: set[int] = field(default_factory=set)
+
+    @property
+    def fixture(self) -> Fixture:
+        return self.scenario.fixture
+
+    @property
+    def backward(self) -> bool:
+        return self.scenario.backward
 
     @property
     def depth(self) -> int:

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -19,11 +19,24 @@ BUILT_IN = {
     "paddle-stock": ("paddle", False, "stock_encoder"),
 }
 
-_MODULE = re.compile(r"[A-Za-z_]\w*(\.[A-Za-z_]\w*)*")
+# A pattern for a target's name: the module of this folder that opens such a target as a `Runner`.
+RUNTIMES = {
+    "|".join(BUILT_IN): "built_in",
+    r"(.*\.py|.*/.*|[A-Za-z_]\w*(\.[A-Za-z_]\w*)*):[^\W\d]\w*": "user_model",
+}
 
 
 class CannotRun(Exception):
     """This machine, dtype or mode rules the target out. A default target is then skipped."""
+
+
+@dataclass(frozen=True)
+class RunFailure:
+    """Why there is no trace. `status` is ERROR, or SKIPPED for a target that cannot run here."""
+
+    status: str
+    reason: str
+    output: str = ""
 
 
 @dataclass(frozen=True)
@@ -45,6 +58,12 @@ class Target:
         return cls(getattr(given, "__name__", type(given).__name__), given)
 
     @property
+    def runtime(self) -> str | None:
+        if self.function is not None:
+            return "user_model"
+        return next((module for name, module in RUNTIMES.items() if re.fullmatch(name, self.name)), None)
+
+    @property
     def built_in(self) -> bool:
         return self.function is None and self.name in BUILT_IN
 
@@ -61,19 +80,21 @@ class Target:
 class Job:
     """
     Attributes:
-        trace: Where to write.
+        trace: Where to write. The pool fills it in.
         feeds: A trace of the inputs and gradients on which to run each layer alone.
         float64: Compute in float64, on values that are still rounded to the tested dtype.
         variant: The model may have parameters that BERT has not.
-        training: Train the model, as `parity.training` describes, in place of recording one pass.
+        recorder: The module whose `record(target, inputs, job, writer, header)` does the work.
+        options: What else that function needs, as JSON.
     """
 
     settings: Settings
-    trace: str
+    trace: str = ""
     feeds: str | None = None
     float64: bool = False
     variant: bool = False
-    training: dict[str, Any] | None = None
+    recorder: str = f"{__package__}.recorder"
+    options: dict[str, Any] = field(default_factory=dict)
 
     @property
     def compute_dtype(self) -> str:
@@ -85,10 +106,8 @@ def names_file(location: str) -> bool:
 
 
 def _check_name(name: str) -> None:
-    if name in BUILT_IN:
-        return
-    location, _, function = name.rpartition(":")
-    if not function.isidentifier() or not (names_file(location) or _MODULE.fullmatch(location)):
+    if Target(name).runtime is None:
         raise InputError(f"Unknown target {name!r}. Give FILE.py:FUNCTION, or one of {', '.join(BUILT_IN)}.")
+    location = name.rpartition(":")[0] or name
     if names_file(location) and not Path(location).is_file():
         raise InputError(f"{location}: no such file. Check the path in the target {name!r}.")

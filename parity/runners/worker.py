@@ -9,27 +9,17 @@ import signal
 import sys
 import threading
 import zlib  # noqa: F401  Paddle 2.6.2 breaks it for the whole process unless it is loaded first.
-from collections.abc import Callable
 from dataclasses import asdict
 from multiprocessing.connection import Connection
 from typing import Any
 
-from bert_parity.fixtures.io.fixture_file import load_fixture
 from bert_parity.parity.core.settings import Settings
-from bert_parity.parity.runners.building import preload
-from bert_parity.parity.runners.recorder import RunFailure, try_to_record
+from bert_parity.parity.runners.jobs import attempt, load_inputs
+from bert_parity.parity.runners.runner import runtime_of
 from bert_parity.parity.runners.spec import Job, Target
 
 
 def main(descriptor: int, name: str) -> None:
-    def handle(target: Target, request: dict[str, Any]) -> RunFailure | None:
-        job = Job(**request["job"] | {"settings": Settings(**request["job"]["settings"])})
-        return try_to_record(target, load_fixture(request["fixture"]), job)
-
-    serve(descriptor, name, handle)
-
-
-def serve(descriptor: int, name: str, handle: Callable[[Target, dict[str, Any]], RunFailure | None]) -> None:
     connection, target = Connection(descriptor), Target(name)
     os.set_inheritable(descriptor, False)
     sys.argv = [name.rpartition(":")[0]]  # The user's file may parse them.
@@ -38,9 +28,11 @@ def serve(descriptor: int, name: str, handle: Callable[[Target, dict[str, Any]],
     requests: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(connection, requests), daemon=True).start()
     with contextlib.suppress(Exception, SystemExit):  # The job meets the same error, and reports it.
-        preload(target)
+        runtime_of(target).preload(target)
     while True:
-        failure = handle(target, requests.get())
+        request = requests.get()
+        job = Job(**request["job"] | {"settings": Settings(**request["job"]["settings"])})
+        failure = attempt(target, load_inputs(request["inputs"]), job)
         connection.send_bytes(json.dumps(failure and asdict(failure)).encode())
 
 

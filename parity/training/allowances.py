@@ -1,11 +1,11 @@
 """How far a run may drift from the exact one. docs/training.md explains the rule and shows the margins."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 
 import numpy as np
 
 from bert_parity.fixtures.model.precision import FLOAT32
+from bert_parity.parity.core.results import Divergence, Drift
 from bert_parity.parity.training.oracles import Twins
 from bert_parity.parity.training.task import History
 
@@ -15,35 +15,6 @@ _SUM_ROUNDOFFS = 16  # Of float32, for the framework's own sum of the loss.
 _ROUNDOFF = FLOAT32.unit_roundoff
 
 _Sizes = tuple[np.ndarray, np.ndarray, np.ndarray]
-
-
-@dataclass(frozen=True)
-class Divergence:
-    """`tensor` is "loss" or a parameter's canonical name. Steps count from 1."""
-
-    step: int
-    tensor: str
-    ratio: float
-
-
-@dataclass(frozen=True)
-class Drift:
-    """One run against the exact one. A ratio is an error over its allowance, and infinite for NaN.
-
-    Attributes:
-        weight_errors: [steps]: the root mean square over all watched elements.
-        weight_ratios: [steps]: of the worst parameter.
-    """
-
-    losses: np.ndarray
-    loss_ratios: np.ndarray
-    weight_errors: np.ndarray
-    weight_ratios: np.ndarray
-    divergence: Divergence | None
-
-    @property
-    def worst_ratio(self) -> float:
-        return float(max(self.loss_ratios.max(), self.weight_ratios.max()))
 
 
 class Allowances:

@@ -14,7 +14,7 @@ from bert_parity.parity.core.arrays import Array
 from bert_parity.parity.oracle.arithmetic import Exact, Honest
 from bert_parity.parity.oracle.model import Oracle
 from bert_parity.parity.training import task
-from bert_parity.parity.training.task import Diary, History, Recipe, Task
+from bert_parity.parity.training.task import History, HistoryBuilder, Recipe, Task
 
 Arrays = dict[str, Array]
 
@@ -124,7 +124,7 @@ def train_twins(oracle: Oracle, recipe: Recipe, seed: int, progress: Callable[[s
         Learner(oracle, arithmetic, recipe) for arithmetic in (Exact(), Honest(oracle.precision))
     )
     noise = {name: xp.zeros(array.shape, np.float32) for name, array in fixture.weights.items()}
-    diaries = [Diary(fixture, seed) for _ in range(3)]
+    histories = [HistoryBuilder(fixture, seed) for _ in range(3)]
     states = exact.weights, honest.weights, noise
     for step in range(1, recipe.steps + 1):
         inputs = xp.asarray(problem.inputs(step)[real])
@@ -140,7 +140,9 @@ def train_twins(oracle: Oracle, recipe: Recipe, seed: int, progress: Callable[[s
         loss_noise = (
             2 / len(goal) * float(xp.linalg.norm((right.output - goal) * (rough.output - right.output)))
         )
-        for diary, loss, arrays in zip(diaries, (right.loss, rough.loss, loss_noise), states, strict=True):
-            diary.add(loss, arrays)
+        for history, loss, arrays in zip(
+            histories, (right.loss, rough.loss, loss_noise), states, strict=True
+        ):
+            history.add(loss, arrays)
         progress(f"training the oracle, step {step} of {recipe.steps}")
-    return Twins(*(diary.finish(arrays) for diary, arrays in zip(diaries, states, strict=True)))
+    return Twins(*(history.finish(arrays) for history, arrays in zip(histories, states, strict=True)))

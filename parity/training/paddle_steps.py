@@ -10,15 +10,17 @@ from paddle.base import framework as graphs
 from bert_parity.encoders.paddle import BertEncoder
 from bert_parity.encoders.paddle.program import EncoderProgram
 from bert_parity.fixtures.model.config import BertConfig
+from bert_parity.fixtures.scenarios.fixture import Fixture
 from bert_parity.parity.core.settings import Settings
-from bert_parity.parity.runners.framework import Framework, Tensor
-from bert_parity.parity.runners.models import DynamicModel, StaticModel
+from bert_parity.parity.runners.framework import Tensor
+from bert_parity.parity.runners.module_runner import ModuleRunner
+from bert_parity.parity.runners.runner import with_dropout
 from bert_parity.parity.training import task
 from bert_parity.parity.training.stepping import Step, Trainer
 from bert_parity.parity.training.task import Recipe, Task, squared_error
 
 
-def trainer(model: DynamicModel, parameters: list[Tensor], recipe: Recipe, dtype: str) -> Trainer:
+def trainer(model: ModuleRunner, parameters: list[Tensor], recipe: Recipe, dtype: str) -> Trainer:
     optimizer = _optimizer(recipe, parameters)
     for layer in model.module.sublayers(include_self=True):
         if isinstance(layer, BertEncoder):
@@ -37,17 +39,10 @@ def trainer(model: DynamicModel, parameters: list[Tensor], recipe: Recipe, dtype
     return Trainer(autocast, update)
 
 
-def static_trainer(
-    framework: Framework,
-    config: BertConfig,
-    mask: np.ndarray,
-    problem: Task,
-    recipe: Recipe,
-    settings: Settings,
-) -> tuple[StaticModel, Step]:
-    program = _TrainingProgram(config, recipe, settings)
-    fixed = {"mask": mask, "goal": problem.goal, "row_weights": problem.row_weights}
-    return StaticModel(framework, program), lambda inputs: program.step(fixed | {"hidden": inputs})
+def static_trainer(fixture: Fixture, problem: Task, recipe: Recipe, settings: Settings) -> tuple[Any, Step]:
+    program = _TrainingProgram(with_dropout(fixture.config, settings.dropout or 0.0), recipe, settings)
+    fixed = {"mask": fixture.mask, "goal": problem.goal, "row_weights": problem.row_weights}
+    return program, lambda inputs: program.step(fixed | {"hidden": inputs})
 
 
 class _TrainingProgram(EncoderProgram):

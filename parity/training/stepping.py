@@ -9,16 +9,17 @@ import numpy as np
 
 from bert_parity.fixtures.naming.parameter_map import ParameterMap
 from bert_parity.fixtures.scenarios.fixture import Fixture
-from bert_parity.parity.core.tensors import FORWARD, Key
-from bert_parity.parity.core.trace import Header, Tensors, TraceWriter, writing
-from bert_parity.parity.runners.building import built
+from bert_parity.fixtures.scenarios.scenario import Scenario
+from bert_parity.parity.core.tensors import CHAIN, FORWARD, Key
+from bert_parity.parity.core.trace import Header, Tensors, TraceWriter
+from bert_parity.parity.runners.built_in import ProgramRunner
 from bert_parity.parity.runners.framework import Tensor
-from bert_parity.parity.runners.models import DynamicModel, Model
-from bert_parity.parity.runners.recorder import describe, with_dropout
+from bert_parity.parity.runners.module_runner import ModuleRunner
 from bert_parity.parity.runners.run import Run
-from bert_parity.parity.runners.spec import Job, Target
-from bert_parity.parity.runners.weights import Parameters
-from bert_parity.parity.training.task import Diary, History, Recipe, Task, squared_error
+from bert_parity.parity.runners.runner import opened
+from bert_parity.parity.runners.spec import CannotRun, Job, Target
+from bert_parity.parity.runners.weights import LoadingRunner
+from bert_parity.parity.training.task import History, HistoryBuilder, Recipe, Task, squared_error
 
 _WATCHED, _FINAL = "training-watched", "training-final"
 _LOSS = Key(0, FORWARD, "loss")
@@ -40,34 +41,30 @@ class Trainer:
     update: Callable[[Tensor], None]
 
 
-def record_training(target: Target, fixture: Fixture, job: Job) -> None:
-    assert job.training is not None
-    settings, recipe = job.settings, Recipe(**job.training)
-    header = Header(target.name, fixture.content_hash, settings.dtype, settings.dropout, settings.seed)
-    config = with_dropout(fixture.config, settings.dropout or 0.0)
+def record(target: Target, fixture: Fixture, job: Job, writer: TraceWriter, header: Header) -> None:
+    settings, recipe, task = job.settings, Recipe(**job.options), Task(fixture, job.settings.seed)
     # Master weights and inputs are float32. The tested dtype is only what the model computes in.
     masters = replace(job, settings=replace(settings, dtype="float32"))
-    task = Task(fixture, settings.seed)
-    with writing(job.trace) as writer, built(target, config, masters) as (model, header.backend):
-        framework = model.framework
+    with opened(target, fixture, masters, settings.dropout or 0.0) as model:
+        if not isinstance(model, ModuleRunner | ProgramRunner):
+            raise CannotRun("it has no gradients to train with")
         # Even around the fused encoder, the loss and the optimiser are the framework's own kernels.
-        framework.require_own_kernels("float32" if model.fused else settings.dtype)
-        side = importlib.import_module(f"{__package__}.{framework.name}_steps")
-        if isinstance(model, DynamicModel):
-            names = _loaded(model, fixture, masters)
-            trainer = side.trainer(model, _trainable(model, names, fixture), recipe, settings.dtype)
-            step = _dynamic_step(model, names, trainer, task, Run(masters, fixture, writer, None))
+        model.framework.require_own_kernels("float32" if model.fused else settings.dtype)
+        steps = importlib.import_module(f"{__package__}.{model.framework.name}_steps")
+        if isinstance(model, ModuleRunner):
+            model.load()
+            trainer = steps.trainer(model, _trainable(model, fixture), recipe, settings.dtype)
+            step = _dynamic_step(model, trainer, task, Run(masters, Scenario(CHAIN, fixture), writer, None))
         else:
-            model, step = side.static_trainer(framework, config, fixture.mask, task, recipe, settings)
-            names = _loaded(model, fixture, masters)
-        diary = Diary(fixture, settings.seed)
+            model.program, step = steps.static_trainer(fixture, task, recipe, settings)
+            model.load()
+        history = HistoryBuilder(fixture, settings.seed)
         for number in range(1, recipe.steps + 1):
             loss = step(task.inputs(number))
-            weights = _weights(model, names, fixture)
-            diary.add(loss, weights)
-        _write_history(writer, diary.finish(weights), fixture)
-        describe(model, header)
-        writer.finish(header)
+            weights = _weights(model, fixture)
+            history.add(loss, weights)
+        _write_history(writer, history.finish(weights), fixture)
+        model.describe(header)
 
 
 def read_history(trace: Tensors, fixture: Fixture) -> History:
@@ -90,30 +87,26 @@ def _keys(fixture: Fixture) -> dict[str, Key]:
     }
 
 
-def _loaded(model: Model, fixture: Fixture, job: Job) -> ParameterMap:
-    parameters = Parameters(model, fixture, job)
-    if not job.settings.keep_weights:
-        parameters.load(fixture)
-    return parameters.names
-
-
 def _held(names: ParameterMap, fixture: Fixture) -> list[str]:
     """The model's names for the encoder's parameters. Embeddings and heads are not trained."""
     return [binding.name for binding in names.bindings if binding.canonical[0] in fixture.weights]
 
 
-def _trainable(model: DynamicModel, names: ParameterMap, fixture: Fixture) -> list[Tensor]:
-    distinct = {model.identities[name]: name for name in _held(names, fixture) if not model.is_frozen(name)}
+def _trainable(model: ModuleRunner, fixture: Fixture) -> list[Tensor]:
+    distinct = {
+        model.identities[name]: name for name in _held(model.names, fixture) if not model.is_frozen(name)
+    }
     return [model.parameters[name] for name in distinct.values()]
 
 
-def _weights(model: Model, names: ParameterMap, fixture: Fixture) -> Mapping[str, np.ndarray]:
+def _weights(model: LoadingRunner, fixture: Fixture) -> Mapping[str, np.ndarray]:
     """A bias that the model lacks counts as one that stays at zero."""
+    names = model.names
     absent = {name: np.zeros_like(fixture.weights[name]) for name in names.missing if name in fixture.weights}
     return absent | names.to_canonical({name: model.get_parameter(name) for name in _held(names, fixture)})
 
 
-def _dynamic_step(model: DynamicModel, names: ParameterMap, trainer: Trainer, task: Task, run: Run) -> Step:
+def _dynamic_step(model: ModuleRunner, trainer: Trainer, task: Task, run: Run) -> Step:
     framework = model.framework
     goal, row_weights = framework.tensor(task.goal), framework.tensor(task.row_weights)
     # Padded rows may hold anything, NaN too, so a weight of zero would not keep them out of the loss.
@@ -127,7 +120,7 @@ def _dynamic_step(model: DynamicModel, names: ParameterMap, trainer: Trainer, ta
     def step(inputs: np.ndarray) -> float:
         with framework.running(gradients=True):
             with trainer.autocast():
-                output = model.forward(run, names, framework.tensor(inputs))
+                output = model.forward(run, framework.tensor(inputs))
             loss = squared_error(real_rows(output), goal, row_weights)
             trainer.update(loss)
         return float(framework.array(loss).item())

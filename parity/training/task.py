@@ -81,7 +81,7 @@ class History:
     final: Mapping[str, np.ndarray]
 
 
-class Diary:
+class HistoryBuilder:
     """Collects a `History`. Whole weights at every step would be gigabytes, even for a small model."""
 
     def __init__(self, fixture: Fixture, seed: int) -> None:

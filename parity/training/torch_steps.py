@@ -2,13 +2,13 @@
 
 import torch
 
-from bert_parity.parity.runners.models import DynamicModel
+from bert_parity.parity.runners.module_runner import ModuleRunner
 from bert_parity.parity.training import task
 from bert_parity.parity.training.stepping import Trainer
 from bert_parity.parity.training.task import Recipe
 
 
-def trainer(model: DynamicModel, parameters: list[torch.Tensor], recipe: Recipe, dtype: str) -> Trainer:
+def trainer(model: ModuleRunner, parameters: list[torch.Tensor], recipe: Recipe, dtype: str) -> Trainer:
     optimizer: torch.optim.Optimizer
     if recipe.optimizer == "adamw":
         optimizer = torch.optim.AdamW(

@@ -1,95 +1,88 @@
-"""A training check from start to finish."""
+"""Encoders in training: the workload of `train`."""
 
-from dataclasses import asdict, dataclass, field, replace
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, replace
 
 import numpy as np
 
 from bert_parity.fixtures.core.errors import InputError
 from bert_parity.fixtures.core.memory import require_memory
 from bert_parity.fixtures.scenarios.fixture import Fixture
-from bert_parity.parity.core.results import ERROR, FAILED, PASSED, SKIPPED
+from bert_parity.parity.core.results import FAILED, PASSED, Result, TargetResult
 from bert_parity.parity.core.settings import Settings
 from bert_parity.parity.core.sizes import default_timeout, forward_operations
-from bert_parity.parity.pipeline.encoder import Lineup, on_this_machine, oracle_for
-from bert_parity.parity.runners.pool import Pool
-from bert_parity.parity.runners.recorder import RunFailure
-from bert_parity.parity.training.allowances import Allowances, Drift
+from bert_parity.parity.pipeline.encoder import oracle_for
+from bert_parity.parity.pipeline.stages import Lineup, Started, Traces, Workload
+from bert_parity.parity.runners.pool import Pool, Progress
+from bert_parity.parity.runners.spec import Job
+from bert_parity.parity.training import stepping
+from bert_parity.parity.training.allowances import Allowances
 from bert_parity.parity.training.oracles import train_twins
-from bert_parity.parity.training.stepping import read_history
 from bert_parity.parity.training.task import WATCHED, Recipe, watched_elements
 
 
 @dataclass(frozen=True)
-class Result:
-    """One target. If it did not run, `reason` says why and `output` is the end of what it printed."""
+class Training:
+    """What was trained, and what a correct run gives."""
 
-    name: str
-    status: str
-    backend: str | None = None
-    drift: Drift | None = None
-    reason: str = ""
-    output: str = ""
-
-
-@dataclass(frozen=True)
-class TrainingReport:
     fixture: Fixture
-    settings: Settings
     recipe: Recipe
     allowances: Allowances
-    results: list[Result] = field(default_factory=list)
-
-    @property
-    def drifts(self) -> dict[str, Drift]:
-        return {result.name: result.drift for result in self.results if result.drift}
-
-    @property
-    def exit_status(self) -> int:
-        statuses = {result.status for result in self.results}
-        return 1 if FAILED in statuses else 2 if ERROR in statuses or PASSED not in statuses else 0
 
 
-def timeout_for(fixture: Fixture, recipe: Recipe) -> float:
-    """Enough for one slow core, in half precision."""
-    return round(default_timeout(fixture) + recipe.steps * (1 + forward_operations(fixture) / 1e8))
+class TrainingWorkload(Workload[Training]):
+    def __init__(self, fixture: Fixture, settings: Settings, recipe: Recipe) -> None:
+        if settings.forward_only:
+            raise InputError("--forward-only leaves nothing to train. Leave it out.")
+        super().__init__(settings)
+        self._fixture, self._recipe = _without_empty_sequences(fixture), recipe
+        self._oracle = oracle_for(self._fixture, self.settings)
+        _require_memory(self._fixture, recipe, self._oracle.xp is np)
 
+    def start(self, pool: Pool, lineup: Lineup) -> Started:
+        fixture, job = (
+            self._fixture,
+            Job(self.settings, recorder=stepping.__name__, options=asdict(self._recipe)),
+        )
+        # Enough for one slow core, in half precision.
+        timeout = round(
+            default_timeout(fixture) + self._recipe.steps * (1 + forward_operations(fixture) / 1e8)
+        )
+        return {target.name: pool.submit(target, fixture, job, timeout) for target in lineup.targets}
 
-def run_training(
-    pool: Pool, lineup: Lineup, fixture: Fixture, settings: Settings, recipe: Recipe
-) -> TrainingReport:
-    if settings.forward_only:
-        raise InputError("--forward-only leaves nothing to train. Leave it out.")
-    settings, fixture = on_this_machine(settings), _without_empty_sequences(fixture)
-    oracle = oracle_for(fixture, settings)
-    _require_memory(fixture, recipe, oracle.xp is np)
-    futures = {
-        target.name: pool.submit(target, fixture, settings, training=asdict(recipe))
-        for target in lineup.targets
-    }
-    initial = {
-        name: fixture.weights[name].take(elements)
-        for name, elements in watched_elements(fixture, settings.seed).items()
-    }
-    with np.errstate(all="ignore"):
-        allowances = Allowances(train_twins(oracle, recipe, settings.seed, pool.progress), initial)
+    def judge(self, traces: Traces, progress: Progress) -> Result[Training]:
+        fixture, recipe, seed = self._fixture, self._recipe, self.settings.seed
+        initial = {
+            name: fixture.weights[name].take(at) for name, at in watched_elements(fixture, seed).items()
+        }
+        allowances = Allowances(train_twins(self._oracle, recipe, seed, progress), initial)
         if not allowances.resolution.min() < 1:
             raise InputError(
                 f"At a learning rate of {recipe.learning_rate:g} the weights move less than they may drift, "
                 "so no target could fail. Give another --learning-rate, or a wider --dtype."
             )
-        report = TrainingReport(fixture, settings, recipe, allowances)
-        for name, future in futures.items():
-            outcome = future.result()
-            if isinstance(outcome, RunFailure):
-                needed = outcome.status == SKIPPED and (lineup.by_name or name in lineup.required)
-                status = ERROR if needed else outcome.status
-                report.results.append(Result(name, status, reason=outcome.reason, output=outcome.output))
-            else:
-                drift = allowances.judge(read_history(outcome, fixture))
-                status = FAILED if drift.divergence else PASSED
-                report.results.append(Result(name, status, outcome.header.backend, drift))
-    pool.forget()
-    return report
+        results = []
+        for name, trace in traces().items():
+            drift = allowances.judge(stepping.read_history(trace, fixture))
+            results.append(
+                TargetResult(name, FAILED if drift.divergence else PASSED, trace.header, drift=drift)
+            )
+        training = Training(fixture, recipe, allowances)
+        return Result(training, self.settings, results, not_checked=list(self._gaps(allowances.resolution)))
+
+    def _gaps(self, resolution: np.ndarray) -> Iterator[str]:
+        share = f"{resolution[-1]:.1e} of a typical parameter's movement"
+        yield f"drift within the allowance: at the end, {share}"
+        if resolution[-1] >= 1:
+            last = np.flatnonzero(resolution < 1)[-1] + 1
+            why = "correct runs part company there. Use a smaller --learning-rate"
+            yield f"anything after step {last}: {why}"
+        yield f"before the last step, all but {WATCHED} elements of each parameter"
+        if self._recipe.optimizer == "adamw":
+            remedy = "--optimizer sgd shows them"
+            yield f"gradients that are off by a factor, which AdamW mostly divides out; {remedy}"
+        if not self.settings.dropout:
+            yield "dropout; give --dropout"
 
 
 def _without_empty_sequences(fixture: Fixture) -> Fixture:

@@ -8,9 +8,10 @@ from bert_parity.parity.core.settings import Settings
 from bert_parity.parity.core.tensors import BACKWARD, CHAIN, FORWARD, Key
 from bert_parity.parity.core.trace import Header, MemoryTrace
 from bert_parity.parity.oracle.model import Oracle
-from bert_parity.parity.pipeline.encoder import assess
+from bert_parity.parity.pipeline.encoder import EncoderWorkload
+from bert_parity.parity.pipeline.stages import assess
+from bert_parity.parity.reports.text import describe
 from bert_parity.parity.verdict.allowance import expect, expect_in_layer, for_target
-from bert_parity.parity.verdict.references import OracleReference
 
 KEY = Key(0, FORWARD, "output")
 VALUES = np.random.default_rng(0).normal(size=(300, 500))  # More than one chunk.
@@ -106,6 +107,6 @@ def test_a_trace_without_the_output_or_its_gradient_is_an_error(small, with_outp
     oracle = Oracle(small)
     tensors = {Key(2, FORWARD, "encoder.output"): oracle.output()} if with_output else {}
     trace = MemoryTrace(Header("hollow", small.content_hash, "float32"), {CHAIN: tensors})
-    report = assess(oracle, Settings(), OracleReference(oracle), lambda: {"hollow": trace})
+    report = assess(EncoderWorkload(small, Settings()), lambda: {"hollow": trace})
     assert (report.exit_status, report.targets[0].status) == (2, "error")
-    assert "compared nothing" in str(report)
+    assert "compared nothing" in describe(report)

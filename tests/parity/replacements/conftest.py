@@ -1,8 +1,12 @@
+import contextlib
+
 import pytest
 
 from bert_parity.parity.core.settings import Settings
-from bert_parity.parity.replacements.workload import check_module, in_this_process
-from bert_parity.parity.reports import modules as report
+from bert_parity.parity.pipeline import stages
+from bert_parity.parity.replacements.workload import ModuleWorkload
+from bert_parity.parity.reports.modules import describe
+from bert_parity.parity.runners.pool import Pool
 from bert_parity.parity.runners.spec import Target
 
 
@@ -10,9 +14,11 @@ from bert_parity.parity.runners.spec import Target
 def check():
     """A module's check in this process. A target is a built-in's name, or what stands in for ours."""
 
-    def run(subject, *targets, **settings):
-        runner = in_this_process([Target(x) if isinstance(x, str) else Target("mine", x) for x in targets])
-        return check_module(subject, Settings(**{"device": "cpu"} | settings), runner)
+    def run(module, *targets, required=(), **settings):
+        named = [Target(x) if isinstance(x, str) else Target("mine", x) for x in targets]
+        workload = ModuleWorkload(module, Settings(**{"device": "cpu"} | settings))
+        with contextlib.closing(Pool([])) as pool:
+            return stages.run(pool, stages.Lineup(named, required=required), workload)
 
     return run
 
@@ -21,10 +27,10 @@ def check():
 def passes(check):
     """Asserts that every target ran and passed."""
 
-    def run(subject, *targets, **settings):
-        outcome = check(subject, *targets, **settings)
-        assert outcome.exit_status == 0, report.describe([outcome])
-        assert {result.status for result in outcome.results} == {"passed"}, report.describe([outcome])
+    def run(module, *targets, **settings):
+        outcome = check(module, *targets, **settings)
+        assert outcome.exit_status == 0, describe(outcome)
+        assert {result.status for result in outcome.targets} == {"passed"}, describe(outcome)
         return outcome
 
     return run

@@ -1,5 +1,4 @@
 import json
-from dataclasses import replace
 
 import pytest
 
@@ -86,6 +85,6 @@ def test_a_named_target_that_cannot_run_is_no_pass(check):
         def __init__(self, *arguments):
             raise CannotRun("no such device")
 
-    outcome = check(NpuAttention(), "torch-fused", Absent)
-    assert (outcome.exit_status, replace(outcome, required=["mine"]).exit_status) == (0, 2)
+    assert check(NpuAttention(), "torch-fused", Absent).exit_status == 0
+    assert check(NpuAttention(), "torch-fused", Absent, required=["mine"]).exit_status == 2
     assert check(NpuAttention(), Absent).exit_status == 2

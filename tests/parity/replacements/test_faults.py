@@ -21,8 +21,8 @@ DECODER = Decoder(2, 6, 2, 16, layers=2, steps=3)
 def first_failure(check):
     def run(subject, target, **settings):
         outcome = check(subject, target, dtype="float16", **settings)
-        assert outcome.exit_status == 1, outcome.results[0].reason
-        key = outcome.results[0].divergence.key
+        assert outcome.exit_status == 1, outcome.targets[0].reason
+        key = outcome.targets[0].divergence.key
         return f"{key.direction} {key.name}"
 
     return run
@@ -68,7 +68,7 @@ def test_each_decoder_weight_is_seen(first_failure, name):
     ids=["lengths ignored", "lengths off by one", "steps forgotten", "keys and values swapped"],
 )
 def test_decoder_cache_faults(check, edit, where):
-    result = check(DECODER, decoder_with(edit_call=edit), dtype="float16").results[0]
+    result = check(DECODER, decoder_with(edit_call=edit), dtype="float16").targets[0]
     assert (result.status, result.divergence.key.name) == ("failed", where)
 
 

@@ -45,13 +45,15 @@ def test_over_200_steps_the_loss_falls_and_all_curves_stay_together(command, tmp
 def test_a_port_that_drifts_is_placed_in_every_report(command, tmp_path, capsys):
     pytest.importorskip("torch")
     (tmp_path / "port.py").write_text(BROKEN)
-    outputs = "--json", tmp_path / "run.json", "--plot", tmp_path / "run.svg"
+    outputs = "--json", tmp_path / "run.json", "--plot", tmp_path / "run.svg", "--html", tmp_path / "run.html"
     assert command("--target", f"{tmp_path}/port.py:build", "--steps", 3, *outputs) == 1
     data = json.loads((tmp_path / "run.json").read_text())
     divergence = data["targets"][0]["first_divergence"]
     assert (data["passed"], divergence["step"], divergence["tensor"]) == (False, 1, "layer.1.ffn_out.bias")
     assert "step 1, layer.1.ffn_out.bias" in capsys.readouterr().out
     assert "port.py:build" in (tmp_path / "run.svg").read_text()
+    page = (tmp_path / "run.html").read_text()
+    assert "step 1, layer.1.ffn_out.bias" in page and 'src="data:image/png;base64,iVBOR' in page
 
 
 @pytest.mark.parametrize(

@@ -20,8 +20,8 @@ def test_correct_encoders_pass(train, optimizer):
 
 def test_half_precision_with_dropout(train):
     report = train(*TARGETS, dtype="bfloat16", dropout=0.1, by_name=False)
-    assert [result.status for result in report.results] == ["passed", "passed", "skipped"]
-    assert all(drift.worst_ratio > 0.02 for drift in report.drifts.values())
+    assert [result.status for result in report.targets] == ["passed", "passed", "skipped"]
+    assert all(drift.worst_ratio > 0.02 for drift in reports.drifts_of(report).values())
 
 
 @pytest.mark.parametrize(("by_name", "status"), [(True, "error"), (False, "skipped")])
@@ -36,7 +36,7 @@ def test_training_is_refused_where_paddle_fails_the_known_sum(train, monkeypatch
     monkeypatch.setattr(paddlepaddle, "kernel_problem", lambda: "a known sum gives a wrong result")
     monkeypatch.setattr(paddlepaddle.Adapter, "require_own_kernels", on_a_dead_card)
     report = train(*TARGETS, steps=1, by_name=by_name)
-    assert {(item.status, item.reason) for item in report.results} == {
+    assert {(item.status, item.reason) for item in report.targets} == {
         (status, "a known sum gives a wrong result")
     }
     assert report.exit_status == 2

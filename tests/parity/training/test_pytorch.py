@@ -13,7 +13,7 @@ from bert_parity.encoders.pytorch import BertEncoder  # noqa: E402
 
 def divergence_of(report):
     assert report.exit_status == 1, reports.describe(report)
-    divergence = report.results[0].drift.divergence
+    divergence = report.targets[0].drift.divergence
     return divergence.step, divergence.tensor
 
 
@@ -32,14 +32,14 @@ def test_correct_encoders_pass(train, dtype, optimizer):
     report = train("torch-fused", "torch-stock", dtype=dtype, optimizer=optimizer)
     assert report.exit_status == 0, reports.describe(report)
     # Far below the allowance would mean that the run was more exact than the dtype that was asked for.
-    assert all(drift.worst_ratio > 0.02 for drift in report.drifts.values())
+    assert all(drift.worst_ratio > 0.02 for drift in reports.drifts_of(report).values())
 
 
 def test_dropout_is_followed_and_the_stock_encoder_is_skipped(train):
     dropped = train("torch-fused", "torch-stock", dropout=0.1, by_name=False)
-    assert [result.status for result in dropped.results] == ["passed", "skipped"]
+    assert [result.status for result in dropped.targets] == ["passed", "skipped"]
     assert "torch-stock skipped" in reports.verdict_line(dropped)
-    assert dropped.drifts["torch-fused"].losses[0] != train("torch-fused").drifts["torch-fused"].losses[0]
+    assert dropped.targets[0].drift.losses[0] != train("torch-fused").targets[0].drift.losses[0]
 
 
 def test_a_port_whose_padded_rows_are_nan_passes(train):
@@ -109,4 +109,4 @@ def test_on_a_gpu(train, dtype):
         "torch-fused", "torch-stock", fixture=preset_fixture(), steps=20, dtype=dtype, device="cuda"
     )
     assert report.exit_status == 0, reports.describe(report)
-    assert all(result.backend.startswith("cuda") for result in report.results)
+    assert all(result.backend.startswith("cuda") for result in report.targets)

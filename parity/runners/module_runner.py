@@ -1,128 +1,56 @@
-"""The two kinds of model that can be recorded: a framework's module, and a static Program."""
+"""The runner of a `torch.nn.Module` or a `paddle.nn.Layer`."""
 
-from typing import Any, Protocol
+from contextlib import AbstractContextManager
+from typing import Any
 
 import numpy as np
 
 from bert_parity.encoders.recording import recording
-from bert_parity.fixtures.naming.parameter_map import ParameterMap
+from bert_parity.fixtures.scenarios.fixture import Fixture
 from bert_parity.parity.core.tensors import BACKWARD, CHAIN, FORWARD, Key
+from bert_parity.parity.core.trace import Header
 from bert_parity.parity.runners import calling
 from bert_parity.parity.runners.framework import Framework, Module, Tensor
 from bert_parity.parity.runners.observer import Observer
 from bert_parity.parity.runners.rows import Arrangements
 from bert_parity.parity.runners.run import Run
+from bert_parity.parity.runners.spec import Job, Target
+from bert_parity.parity.runners.weights import LoadingRunner
 from bert_parity.parity.runners.whole import WholeModel
 
 _OUR_ENCODERS = "bert_parity.encoders."
 
 
-class Model(Protocol):
-    """
-    Attributes:
-        identities: Equal for two names of one parameter.
-        uncertain, embedded, not_checked: For the trace's header, once it has run.
-    """
+class ModuleRunner(LoadingRunner):
+    """Puts the module on the framework's device, in the job's dtype and mode."""
 
-    framework: Framework
-    fused: bool
-    shapes: dict[str, tuple[int, ...]]
-    identities: dict[str, object]
-    uncertain: set[str]
-    embedded: dict[str, bool]
-    not_checked: list[str]
-
-    def starts_at_hidden_states(self) -> bool: ...
-    def set_parameter(self, name: str, array: np.ndarray) -> None: ...
-    def get_parameter(self, name: str) -> np.ndarray: ...
-    def is_frozen(self, name: str) -> bool: ...
-    def is_stored_in_out(self, name: str) -> bool: ...
-
-    def stray_arrays(self, path: str) -> list[np.ndarray]:
-        """What the module at `path` holds besides its parameters."""
-
-    def gradient(self, name: str) -> np.ndarray | None:
-        """From the last run; None if no gradient reached the parameter."""
-
-    def run(self, run: Run, names: ParameterMap) -> np.ndarray:
-        """Record everything but the parameters' gradients, and return the output's real rows."""
-
-    def differentiate_ends(self, run: Run, names: ParameterMap) -> None:
-        """Send a gradient through the embeddings and one through the pooler, if the model has them."""
-
-
-class StaticModel:
-    """Paddle's Program and Executor, around the fused encoder."""
-
-    fused = True
-
-    def __init__(self, framework: Framework, program: Any) -> None:
-        self.framework, self._program = framework, program
-        self.shapes = {name: tuple(shape) for name, shape in program.shapes.items()}
-        self.identities: dict[str, object] = {name: name for name in self.shapes}
-        self.uncertain: set[str] = set()
-        self.embedded: dict[str, bool] = {}
-        self.not_checked: list[str] = []
-        self._gradients: dict[str, np.ndarray] = {}
-
-    def starts_at_hidden_states(self) -> bool:
-        return True
-
-    def set_parameter(self, name: str, array: np.ndarray) -> None:
-        self._program.set_parameter(name, array)
-
-    def get_parameter(self, name: str) -> np.ndarray:
-        return self._program.get_parameter(name)
-
-    def is_frozen(self, name: str) -> bool:
-        return False
-
-    def is_stored_in_out(self, name: str) -> bool:
-        return False
-
-    def stray_arrays(self, path: str) -> list[np.ndarray]:
-        return []
-
-    def gradient(self, name: str) -> np.ndarray | None:
-        return self._gradients.get(name)
-
-    def run(self, run: Run, names: ParameterMap) -> np.ndarray:
-        fixture = run.fixture
-        real = Arrangements(fixture.mask).batch_major.real
-        upstream = run.given(fixture.output_gradient) if run.backward else None
-        with recording(run.put_fused):
-            output, dx, self._gradients = self._program.run(
-                run.given(fixture.hidden_states), fixture.mask, upstream
-            )
-        rows = real(output)
-        run.put(Key(run.depth - 1, FORWARD, "encoder.output"), rows)
-        if run.backward:
-            run.differentiated.update(range(run.depth))
-            run.put(Key(0, BACKWARD, "encoder.input"), real(dx))
-        return rows
-
-    def differentiate_ends(self, run: Run, names: ParameterMap) -> None:
-        """It has neither."""
-
-
-class DynamicModel:
-    """A `torch.nn.Module` or a `paddle.nn.Layer`."""
-
-    def __init__(self, framework: Framework, module: Module, built_in: bool) -> None:
-        self.framework, self.module, self._built_in = framework, module, built_in
-        self._modules = dict(framework.modules(module))
+    def __init__(
+        self, target: Target, fixture: Fixture, job: Job, framework: Framework, backend: str, module: Module
+    ) -> None:
+        super().__init__(target, fixture, job, framework, backend)
+        framework.convert(module, job.compute_dtype)
+        if job.settings.dropout is None:
+            module.eval()
+        else:
+            module.train()
+        self.module, self._modules = module, dict(framework.modules(module))
         self.parameters = framework.parameters(module)
         self.shapes = {name: tuple(item.shape) for name, item in self.parameters.items()}
-        self.identities: dict[str, object] = {name: id(item) for name, item in self.parameters.items()}
+        self.identities = {name: id(item) for name, item in self.parameters.items()}
+        self.fused = is_fused(framework, module)
+        self.takes_feeds = not self.fused
         self._has_run = False
-        self.fused = any(_is_ours(item) for item in self._modules.values())
         self.uncertain: set[str] = set()
         self.embedded: dict[str, bool] = {}
         self.not_checked: list[str] = []
 
-    @property
-    def takes_dropout_key(self) -> bool:
-        return "dropout_key" in calling.argument_names(self.module)
+    def describe(self, header: Header) -> None:
+        super().describe(header)
+        header.uncertain, header.embedded = sorted(self.uncertain), self.embedded
+        header.not_checked += self.not_checked
+
+    def dropout_disabled(self) -> AbstractContextManager[Any]:
+        return self.framework.dropout_disabled()
 
     def starts_at_hidden_states(self) -> bool:
         return calling.takes_hidden_states(self.module)
@@ -146,7 +74,7 @@ class DynamicModel:
     def gradient(self, name: str) -> np.ndarray | None:
         return self.framework.gradient(self.parameters[name])
 
-    def run(self, run: Run, names: ParameterMap) -> np.ndarray:
+    def call(self, run: Run) -> np.ndarray:
         framework, fixture = self.framework, run.fixture
         self._clear_gradients()
         arrangements = Arrangements(fixture.mask)
@@ -155,11 +83,11 @@ class DynamicModel:
         watching = (
             recording(run.put_fused)
             if self.fused
-            else observer.attached(self._modules, self.parameters, names)
+            else observer.attached(self._modules, self.parameters, self.names)
         )
         with framework.running(gradients=not run.job.settings.forward_only), watching:
             # A clone, because a user's model may change its input in place.
-            output = self.forward(run, names, hidden if self._built_in else hidden.clone())
+            output = self.forward(run, hidden if self._built_in else hidden.clone())
             array = framework.array(output)
             arrangement = Arrangements(fixture.mask).of(array.shape)
             assert arrangement is not None
@@ -179,10 +107,10 @@ class DynamicModel:
         self.uncertain |= observer.uncertain
         return rows
 
-    def differentiate_ends(self, run: Run, names: ParameterMap) -> None:
+    def differentiate_outer(self, run: Run) -> None:
         if self.embedded:
             self._clear_gradients()
-            whole = WholeModel(self.framework, self._modules, names, run)
+            whole = WholeModel(self.framework, self._modules, self.names, run)
             with self.framework.running(gradients=True):
                 whole.differentiate(self._mask(run, "keep")[1], self.embedded)
             self.not_checked += whole.not_checked
@@ -220,15 +148,15 @@ class DynamicModel:
         if pairs:
             self.framework.backward(*zip(*pairs.values(), strict=True))
 
-    def forward(self, run: Run, names: ParameterMap, hidden: Tensor) -> Tensor:
+    def forward(self, run: Run, hidden: Tensor) -> Tensor:
         framework, fixture = self.framework, run.fixture
-        whole = names.module_path(None, "embeddings.word") is not None
+        whole = self.names.module_path(None, "embeddings.word") is not None
         stock = None if whole else framework.stock_call(self.module)
         usual, call = stock or ("keep", self.module)
         convention, mask = self._mask(run, usual)
         try:
             if whole:
-                model = WholeModel(framework, self._modules, names, run)
+                model = WholeModel(framework, self._modules, self.names, run)
                 result = model(hidden, mask)
                 if run.case == CHAIN:
                     self.embedded = model.embedded
@@ -249,6 +177,10 @@ class DynamicModel:
         if _is_ours(self.module) and "output_all_encoded_layers" in calling.argument_names(self.module):
             options["output_all_encoded_layers"] = False
         return options
+
+
+def is_fused(framework: Framework, module: Module) -> bool:
+    return any(_is_ours(item) for _, item in framework.modules(module))
 
 
 def _is_ours(module: Module) -> bool:

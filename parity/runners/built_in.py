@@ -1,0 +1,79 @@
+"""The built-in targets: the fused and the stock encoders of each framework, and a static Program."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from bert_parity.encoders.recording import recording
+from bert_parity.fixtures.model.config import BertConfig
+from bert_parity.fixtures.scenarios.fixture import Fixture
+from bert_parity.parity.core.tensors import BACKWARD, FORWARD, Key
+from bert_parity.parity.runners.framework import Framework, framework_module, serving
+from bert_parity.parity.runners.module_runner import ModuleRunner
+from bert_parity.parity.runners.rows import Arrangements
+from bert_parity.parity.runners.run import Run
+from bert_parity.parity.runners.runner import Runner
+from bert_parity.parity.runners.spec import BUILT_IN, CannotRun, Job, Target
+from bert_parity.parity.runners.weights import LoadingRunner
+
+
+def preload(target: Target) -> None:
+    framework_module(BUILT_IN[target.name][0])
+
+
+@contextlib.contextmanager
+def opened(target: Target, fixture: Fixture, config: BertConfig, job: Job) -> Iterator[Runner]:
+    settings, (name, fused, function) = job.settings, BUILT_IN[target.name]
+    framework, build = (
+        framework_module(name).Adapter(settings.device),
+        getattr(framework_module(name), function),
+    )
+    with framework.prepared(settings.seed), serving(framework, fused, job) as backend:
+        if settings.dropout and not fused:
+            raise CannotRun("it cannot take our dropout masks")
+        if target.name == "paddle-static":
+            program = build(config, job.compute_dtype, settings.dropout is not None, settings.dropout_key)
+            yield ProgramRunner(target, fixture, job, framework, backend, program)
+        else:
+            yield ModuleRunner(target, fixture, job, framework, backend, build(config, job.compute_dtype))
+
+
+class ProgramRunner(LoadingRunner):
+    """Paddle's Program and Executor, around the fused encoder."""
+
+    fused = True
+
+    def __init__(
+        self, target: Target, fixture: Fixture, job: Job, framework: Framework, backend: str, program: Any
+    ) -> None:
+        super().__init__(target, fixture, job, framework, backend)
+        self.program = program
+        self.shapes = {name: tuple(shape) for name, shape in program.shapes.items()}
+        self.identities = {name: name for name in self.shapes}
+        self._gradients: dict[str, np.ndarray] = {}
+
+    def set_parameter(self, name: str, array: np.ndarray) -> None:
+        self.program.set_parameter(name, array)
+
+    def get_parameter(self, name: str) -> np.ndarray:
+        return self.program.get_parameter(name)
+
+    def gradient(self, name: str) -> np.ndarray | None:
+        return self._gradients.get(name)
+
+    def call(self, run: Run) -> np.ndarray:
+        fixture = run.fixture
+        real = Arrangements(fixture.mask).batch_major.real
+        upstream = run.given(fixture.output_gradient) if run.backward else None
+        with recording(run.put_fused):
+            output, dx, self._gradients = self.program.run(
+                run.given(fixture.hidden_states), fixture.mask, upstream
+            )
+        rows = real(output)
+        run.put(Key(run.depth - 1, FORWARD, "encoder.output"), rows)
+        if run.backward:
+            run.differentiated.update(range(run.depth))
+            run.put(Key(0, BACKWARD, "encoder.input"), real(dx))
+        return rows

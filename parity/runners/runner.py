@@ -1,0 +1,69 @@
+"""What the pipeline needs of a runtime.
+
+To add one, write a module whose `opened(target, fixture, config, job)` is a context manager that yields
+a `Runner`, and give it a row in `spec.RUNTIMES`. It may have a `preload(target)` for its slow imports.
+"""
+
+import contextlib
+import importlib
+from abc import ABC, abstractmethod
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from bert_parity.fixtures.model.config import BertConfig
+from bert_parity.fixtures.scenarios.fixture import Fixture
+from bert_parity.fixtures.scenarios.scenario import Scenario
+from bert_parity.parity.core.trace import Header
+from bert_parity.parity.runners.run import Run
+from bert_parity.parity.runners.spec import Job, Target
+
+
+class Runner(ABC):
+    """One target in its runtime. The defaults suit one that keeps its own weights and runs forward only.
+
+    Attributes:
+        has_gradients: It can run a scenario backward.
+        takes_feeds: It can run each layer alone, on the input and the gradient in `Run.feeds`.
+    """
+
+    has_gradients = False
+    takes_feeds = False
+
+    @abstractmethod
+    def run(self, run: Run) -> np.ndarray:
+        """Call the model, `run.put` each tensor that it shows, and return the output's real rows."""
+
+    @abstractmethod
+    def describe(self, header: Header) -> None:
+        """After the runs: fill in the back end, the versions, and what could not be checked."""
+
+    def takes(self, scenario: Scenario) -> bool:
+        """Whether it can be given this scenario at all. If not, the scenario is left out."""
+        return not scenario.other_weights
+
+    def load(self, remember_initial: bool = False) -> None:  # noqa: B027
+        """Give the model the fixture's weights, and perhaps keep its own for a diagnosis."""
+
+    def record_weights(self, chain: Run) -> None:  # noqa: B027
+        """After the fixture's own run: record any weights that the model holds in place of the fixture's."""
+
+    def dropout_disabled(self) -> contextlib.AbstractContextManager[Any]:
+        return contextlib.nullcontext()
+
+
+def runtime_of(target: Target) -> ModuleType:
+    return importlib.import_module(f"{__package__}.{target.runtime}")
+
+
+def opened(
+    target: Target, fixture: Fixture, job: Job, dropout: float | None
+) -> contextlib.AbstractContextManager[Runner]:
+    """The target, built for the fixture's config. `dropout` replaces that config's rates."""
+    config = fixture.config if dropout is None else with_dropout(fixture.config, dropout)
+    return runtime_of(target).opened(target, fixture, config, job)
+
+
+def with_dropout(config: BertConfig, rate: float) -> BertConfig:
+    return config.replace(hidden_dropout_prob=rate, attention_probs_dropout_prob=rate)
