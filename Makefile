@@ -1,7 +1,7 @@
 # make parity | test | bench. Each builds .venv first, unless PYTHON names an environment to use as it is.
 # ARGS goes to the command: make parity ARGS="--preset mlperf --dtype float16"
 
-.PHONY: parity test bench setup lint types pytest pytest-paddle2 test-install link
+.PHONY: parity test bench setup lint imports types pytest pytest-paddle2 test-install link
 .NOTPARALLEL:
 
 # Evaluated once, by the first recipe that needs it.
@@ -23,7 +23,7 @@ PYTEST = OMP_NUM_THREADS=$${OMP_NUM_THREADS:-1} "$(PY)" -m pytest \
 parity: setup
 	"$(PY)" -m bert_parity.parity check --require torch-fused --require paddle-fused --require paddle-static $(ARGS)
 
-test: lint types pytest pytest-paddle2
+test: lint imports types pytest pytest-paddle2
 
 bench: setup
 	"$(PY)" -m benchmarks $(ARGS)
@@ -37,6 +37,12 @@ link:
 lint: setup
 	@if $(call has,ruff); then "$(PY)" -m ruff check . && "$(PY)" -m ruff format --check .; \
 	else $(call skip,lint: ruff is not installed); fi
+
+# The contracts are in pyproject.toml.
+imports: setup
+	@if $(call has,importlinter); then \
+	  "$(PY)" -c "from importlinter.cli import lint_imports_command as main; main()" --no-cache --no-logo; \
+	else $(call skip,imports: import-linter is not installed); fi
 
 # mypy refuses a search path that is also on PYTHONPATH.
 types: setup

@@ -16,26 +16,13 @@ from bert_parity.fixtures.scenarios.fixture import Fixture
 from bert_parity.fixtures.scenarios.generate import PRESETS
 from bert_parity.parity.core.results import Result
 from bert_parity.parity.core.settings import DEVICES, MASK_CONVENTIONS, Settings
-from bert_parity.parity.pipeline.inputs import choose_fixture, read_mapping
+from bert_parity.parity.pipeline.inputs import FIXTURE_OPTIONS, choose_fixture, read_mapping
 from bert_parity.parity.pipeline.stages import Lineup
 from bert_parity.parity.reports.data import as_json, report_data
 from bert_parity.parity.reports.html import web_page
 from bert_parity.parity.reports.text import describe
 from bert_parity.parity.runners.pool import Pool, Progress
 from bert_parity.parity.runners.spec import BUILT_IN, Target
-
-_FIXTURE_OPTIONS = (
-    "preset",
-    "checkpoint",
-    "fixture",
-    "text",
-    "config",
-    "shard",
-    "lengths",
-    "batch",
-    "max_length",
-    "layers",
-)
 
 
 def add_fixture_options(parser: argparse.ArgumentParser) -> None:
@@ -152,7 +139,7 @@ def settings_from(arguments: argparse.Namespace) -> Settings:
 
 
 def fixture_from(arguments: argparse.Namespace, settings: Settings) -> Fixture:
-    return choose_fixture(settings, **{name: getattr(arguments, name) for name in _FIXTURE_OPTIONS})
+    return choose_fixture(settings, **{name: getattr(arguments, name) for name in FIXTURE_OPTIONS})
 
 
 def lineup_from(arguments: argparse.Namespace) -> Lineup:

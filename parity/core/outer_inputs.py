@@ -1,4 +1,4 @@
-"""What a whole model's embeddings and pooler are checked on, the same for the targets and for the oracle."""
+"""The inputs and upstream gradients of a whole model's embeddings and pooler, for targets and oracle."""
 
 from collections.abc import Mapping
 

@@ -20,6 +20,7 @@ _TAKES = {
     "checkpoint": ("text", "config", "shard", "batch"),
     "fixture": (),
 }
+FIXTURE_OPTIONS = (*_TAKES, "text", "config", "shard", "lengths", "batch", "max_length", "layers")
 
 
 def choose_fixture(settings: Settings, layers: int | None = None, **options: Any) -> Fixture:

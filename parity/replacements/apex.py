@@ -18,9 +18,9 @@ from bert_parity.parity.replacements import oracle
 from bert_parity.parity.replacements.replacement import (
     SEEDED,
     Arrays,
+    OracleResults,
     Replacement,
     Trial,
-    Truth,
     draw_lengths,
     draw_parameter,
     require_keys,
@@ -108,27 +108,27 @@ class _Apex(Replacement):
 
     # The oracle, which is batch-major and has each projection apart.
 
-    def truth(self, given: Mapping[str, Array], count: Exact, settings: Settings) -> Truth:
-        inner, outer = self._factors(settings, count, module_of(given["query"]))
+    def truth(self, given: Mapping[str, Array], arithmetic: Exact, settings: Settings) -> OracleResults:
+        inner, outer = self._factors(settings, arithmetic, module_of(given["query"]))
         attention = oracle.Attention(
-            count, self._apart(given), self.heads, self._additive(given, count), inner
+            arithmetic, self._apart(given), self.heads, self._additive(given, arithmetic), inner
         )
 
         def forward(query: Array) -> Array:
             x = (
-                oracle.norm(count, query, given["norm.weight"], given["norm.bias"], _EPS)
+                oracle.norm(arithmetic, query, given["norm.weight"], given["norm.bias"], _EPS)
                 if self.norm_add
                 else query
             )
             key = given.get("key", x).swapaxes(0, 1)
             y = attention.forward(x.swapaxes(0, 1), key, key).swapaxes(0, 1)
-            return count.rounded(query + count.rounded(y * outer)) if self.norm_add else y
+            return arithmetic.rounded(query + arithmetic.rounded(y * outer)) if self.norm_add else y
 
         faint = {"forward/faint.output": forward(given["faint"])} if self.norm_add else {}
-        truth = Truth({"forward/output": forward(given["query"])} | faint)
-        dy = count.rounded(given["upstream"] * outer) if self.norm_add else given["upstream"]
+        truth = OracleResults({"forward/output": forward(given["query"])} | faint)
+        dy = arithmetic.rounded(given["upstream"] * outer) if self.norm_add else given["upstream"]
         found = attention.backward(dy.swapaxes(0, 1))
-        self._record_gradients(truth, given, count, found)
+        self._record_gradients(truth, given, arithmetic, found)
         for name, kind, parts in self._parameters():
             by_head = [found[f"{part}.{kind}"].reshape(self.heads, 1, self.head_size, -1) for part in parts]
             truth.values[f"backward/{name}"] = (
@@ -139,22 +139,22 @@ class _Apex(Replacement):
         return truth
 
     def _record_gradients(
-        self, truth: Truth, given: Mapping[str, Array], count: Exact, found: dict[str, Array]
+        self, truth: OracleResults, given: Mapping[str, Array], arithmetic: Exact, found: dict[str, Array]
     ) -> None:
         dquery, dkey = (
             found["query"].swapaxes(0, 1),
-            count.rounded(found["key"] + found["value"]).swapaxes(0, 1),
+            arithmetic.rounded(found["key"] + found["value"]).swapaxes(0, 1),
         )
         if "key" in self.sources:
             truth.values["backward/key"] = dkey
         else:
-            dquery = count.rounded(dquery + dkey)
+            dquery = arithmetic.rounded(dquery + dkey)
         if self.norm_add:
             dquery, dgain, dshift = oracle.norm_backward(
-                count, given["query"], given["norm.weight"], _EPS, dquery
+                arithmetic, given["query"], given["norm.weight"], _EPS, dquery
             )
             truth.values |= {"backward/norm.weight": dgain, "backward/norm.bias": dshift}
-            dquery = count.rounded(dquery + given["upstream"])
+            dquery = arithmetic.rounded(dquery + given["upstream"])
         truth.values["backward/query"] = dquery
 
     def _apart(self, given: Mapping[str, Array]) -> dict[str, Array]:
@@ -165,14 +165,14 @@ class _Apex(Replacement):
                 weights[f"{part}.{kind}"] = by_head[:, index].reshape(self.width, *given[name].shape[1:])
         return weights
 
-    def _additive(self, given: Mapping[str, Array], count: Exact) -> Array | None:
+    def _additive(self, given: Mapping[str, Array], arithmetic: Exact) -> Array | None:
         if (mask := given.get("mask")) is None:
             return None
         if mask.dtype == bool:
-            mask = module_of(given["query"]).asarray(np.where(mask, -np.inf, 0).astype(count.dtype))
+            mask = module_of(given["query"]).asarray(np.where(mask, -np.inf, 0).astype(arithmetic.dtype))
         return mask if self.attention_mask == "time" else mask[:, None, None]
 
-    def _factors(self, settings: Settings, count: Exact, xp: ModuleType) -> tuple[Array | None, Any]:
+    def _factors(self, settings: Settings, arithmetic: Exact, xp: ModuleType) -> tuple[Array | None, Any]:
         """Dropout's, on the probabilities and on the output. The modules draw a batch as one sequence."""
         key, rate = settings.dropout_key, settings.dropout
         if not rate or self.evaluation:
@@ -181,7 +181,7 @@ class _Apex(Replacement):
         inner = dropout.attention_keep(key, dropout.site(0, "attention"), rate, 0, *sizes, xp)
         tokens = self.length * self.batch
         outer = dropout.hidden_keep(key, dropout.site(0, "attention_output"), rate, 0, tokens, self.width, xp)
-        inner, outer = (keep.astype(count.dtype) * dropout.keep_scale(rate) for keep in (inner, outer))
+        inner, outer = (keep.astype(arithmetic.dtype) * dropout.keep_scale(rate) for keep in (inner, outer))
         return inner.reshape(self.batch, self.heads, *sizes[1:]), outer.reshape(self.length, self.batch, -1)
 
     # A target.

@@ -15,9 +15,9 @@ from bert_parity.parity.oracle.arithmetic import Exact
 from bert_parity.parity.replacements import oracle
 from bert_parity.parity.replacements.replacement import (
     Arrays,
+    OracleResults,
     Replacement,
     Trial,
-    Truth,
     draw_lengths,
     draw_parameter,
     require_keys,
@@ -80,16 +80,16 @@ class NpuAttention(Replacement):
     def not_checked(self, settings: Settings) -> list[str]:
         return [] if settings.dropout else ["dropout and its replay"]
 
-    def truth(self, given: Mapping[str, Array], count: Exact, settings: Settings) -> Truth:
-        truth, xp = Truth(), module_of(given["query"])
+    def truth(self, given: Mapping[str, Array], arithmetic: Exact, settings: Settings) -> OracleResults:
+        truth, xp = OracleResults(), module_of(given["query"])
         weights = {role: given[name] for name, role in _PARAMETERS.items() if name in given}
         *sources, upstream = (
             given[name].reshape(self.batch, -1, self.width) for name in (*oracle.PROJECTIONS, "upstream")
         )
         for run in self._runs(settings):
             bits = given[f"{run}bits"]
-            factors = xp.asarray(self._factors(bits, settings).astype(count.dtype))
-            attention = oracle.Attention(count, weights, self.heads, given["attn_mask"], factors)
+            factors = xp.asarray(self._factors(bits, settings).astype(arithmetic.dtype))
+            attention = oracle.Attention(arithmetic, weights, self.heads, given["attn_mask"], factors)
             y = oracle.rows(attention.forward(*sources))
             inner = (attention.seen[name] for name in (*oracle.PROJECTIONS, "probabilities", "dropped"))
             results = y, bits, *inner, oracle.rows(attention.seen["context"])

@@ -24,9 +24,9 @@ from bert_parity.parity.replacements import oracle
 from bert_parity.parity.replacements.replacement import (
     TIMING,
     Arrays,
+    OracleResults,
     Replacement,
     Trial,
-    Truth,
     draw_lengths,
     draw_parameter,
     for_oracle,
@@ -76,10 +76,10 @@ class Decoder(Replacement):
     def not_checked(self, settings: Settings) -> list[str]:
         return ["padded rows of the memory cache", "the eps of any norm but the first"]
 
-    def truth(self, given: Mapping[str, Array], count: Exact, settings: Settings) -> Truth:
-        truth = Truth()
+    def truth(self, given: Mapping[str, Array], arithmetic: Exact, settings: Settings) -> OracleResults:
+        truth = OracleResults()
         for run in RUNS:
-            outputs, decoder = self.generate(given, count, run)
+            outputs, decoder = self.generate(given, arithmetic, run)
             truth.values |= {f"forward/{run}.{step}": output for step, output in enumerate(outputs)}
         caches = (
             np.array([[download(part) for part in layer] for layer in cache])
@@ -89,10 +89,10 @@ class Decoder(Replacement):
         return truth
 
     def generate(
-        self, given: Mapping[str, Array], count: Exact, run: str
+        self, given: Mapping[str, Array], arithmetic: Exact, run: str
     ) -> tuple[list[np.ndarray], oracle.Decoder]:
         decoder = oracle.Decoder(
-            count, self._layers(given.__getitem__), self.heads, given["memory"], given["lengths"]
+            arithmetic, self._layers(given.__getitem__), self.heads, given["memory"], given["lengths"]
         )
         return [download(output) for output in self._steps(decoder.step, given[run])], decoder
 

@@ -25,7 +25,7 @@ SEEDED, TIMING = "seeded", "timing"
 
 
 @dataclass
-class Truth:
+class OracleResults:
     """The oracle's results. `terms` holds, for a sum that may cancel, the rows that were added."""
 
     values: dict[str, Array] = field(default_factory=dict)
@@ -33,7 +33,7 @@ class Truth:
 
 
 class Trial(NamedTuple):
-    """One target's turn. `stand_in` is a user's class or function, in place of ours."""
+    """One target's run. It is `plain` framework code, or ours, or a user's `stand_in` for ours."""
 
     framework: Framework
     settings: Settings
@@ -99,7 +99,7 @@ class Replacement(ABC):
         """What every target and the oracle are given. Floats are rounded to the tested dtype on use."""
 
     @abstractmethod
-    def truth(self, given: Mapping[str, Array], count: Exact, settings: Settings) -> Truth: ...
+    def truth(self, given: Mapping[str, Array], arithmetic: Exact, settings: Settings) -> OracleResults: ...
 
     @abstractmethod
     def run(self, trial: Trial) -> Arrays: ...
@@ -108,10 +108,10 @@ class Replacement(ABC):
     def not_checked(self, settings: Settings) -> list[str]: ...
 
 
-def for_oracle(given: Arrays, count: Exact, dtype: str, xp: ModuleType) -> dict[str, Array]:
+def for_oracle(given: Arrays, arithmetic: Exact, dtype: str, xp: ModuleType) -> dict[str, Array]:
     """Floats as the targets receive them, in the arithmetic's dtype. The others stay on the host."""
     return {
-        name: round_to(upload(array, xp), PRECISIONS[dtype]).astype(count.dtype)
+        name: round_to(upload(array, xp), PRECISIONS[dtype]).astype(arithmetic.dtype)
         if array.dtype.kind == "f"
         else array
         for name, array in given.items()

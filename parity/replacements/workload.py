@@ -119,8 +119,8 @@ def expectations(
     subject: Replacement, settings: Settings, given: Arrays, xp: ModuleType
 ) -> dict[str, Expected]:
     exact, honest = (
-        subject.truth(for_oracle(given, count, settings.dtype, xp), count, settings)
-        for count in (Exact(), Honest(settings.precision))
+        subject.truth(for_oracle(given, arithmetic, settings.dtype, xp), arithmetic, settings)
+        for arithmetic in (Exact(), Honest(settings.precision))
     )
     found = {}
     for name, value in exact.values.items():

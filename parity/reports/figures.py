@@ -62,17 +62,10 @@ def depth_chart(result: TargetResult, subject: FixtureSummary) -> str:
         errors = {item.key.layer: item.relative_error for item in found}
         allowed = {item.key.layer: (item.allowance.rms or 0) / item.magnitude for item in found}
         for dashed, values in ((False, errors), (True, allowed)):
-            lines.append(
-                (
-                    colour,
-                    dashed,
-                    {
-                        layer: math.log10(value)
-                        for layer, value in sorted(values.items())
-                        if 0 < value < math.inf
-                    },
-                )
-            )
+            logs = {
+                layer: math.log10(value) for layer, value in sorted(values.items()) if 0 < value < math.inf
+            }
+            lines.append((colour, dashed, logs))
     exponents = [value for _, _, values in lines for value in values.values()]
     if not exponents:
         return ""

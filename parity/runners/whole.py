@@ -62,7 +62,7 @@ class WholeModel:
         return result
 
     def differentiate(self, mask: Tensor, embedded: Mapping[str, bool]) -> None:
-        """Another call, after which the parameters at both ends hold their gradients."""
+        """Another call, after which the embeddings and the pooler hold their gradients."""
         framework, run, outputs = self._framework, self._run, []
         hidden = framework.tensor(run.given(run.fixture.hidden_states), differentiable=True)
 

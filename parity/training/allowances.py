@@ -76,8 +76,8 @@ def _sizes(
     names: list[str], watched: Callable[[str], np.ndarray], final: Callable[[str], np.ndarray]
 ) -> _Sizes:
     """By parameter: the watched elements' RMS at each step, and at the end all elements' RMS and largest."""
-    ends = [(_rms(values.ravel()), abs(values).max()) for values in map(final, names)]
-    overall, worst = np.transpose(ends)
+    sizes = [(_rms(values.ravel()), abs(values).max()) for values in map(final, names)]
+    overall, worst = np.transpose(sizes)
     return np.stack([_rms(watched(name)) for name in names]), overall, worst
 
 

@@ -54,7 +54,7 @@ def of_target(header: Header, judgement: Judgement, depth: int, settings: Settin
     alone = {item.key.layer for item in judgement.comparisons if item.case == ISOLATED}
     if depth > 1 and (bound := [str(layer) for layer in range(depth) if layer not in alone]):
         notes.append(f"layer {some_of(bound)} apart from the others")
-    notes += _of_ends(header, judgement) if header.embedded else []
+    notes += _of_outer(header, judgement) if header.embedded else []
     tight = {
         item.key for item in judgement.comparisons if (item.allowance.rms or 0) <= _LOOSE * item.magnitude
     }
@@ -65,7 +65,7 @@ def of_target(header: Header, judgement: Judgement, depth: int, settings: Settin
     return notes
 
 
-def _of_ends(header: Header, judgement: Judgement) -> Iterator[str]:
+def _of_outer(header: Header, judgement: Judgement) -> Iterator[str]:
     compared = {(item.key.name.partition(".")[0], item.key.direction) for item in judgement.comparisons}
     for end in ("embeddings", "pooler") if header.embedded.get("pooler") else ("embeddings",):
         if (end, FORWARD) not in compared:

@@ -198,7 +198,7 @@ class ModelReference:
                 yield key, self._precision.store(self._exact.read(CHAIN, key))
 
     def stack(self, case: str) -> Iterator[Expectations]:
-        # The probe leaves a whole model's ends as they are, so it has nothing new to show of them.
+        # The probe leaves the embeddings and the pooler as they are, so it shows nothing new of them.
         keys = [key for key in self._exact.keys(case) if case == CHAIN or key.in_encoder]
         for layer in sorted({key.layer for key in keys}):
             yield self._expectations(case, case, layer)
