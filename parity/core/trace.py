@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import os
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field, fields
@@ -14,6 +15,7 @@ from bert_parity.fixtures.core.errors import InputError, first_line
 from bert_parity.fixtures.core.memory import require_memory
 from bert_parity.fixtures.formats.safe_hdf5 import check_format, open_hdf5, text_attribute
 from bert_parity.fixtures.model.precision import BFLOAT16
+from bert_parity.parity.core.arrays import Array
 from bert_parity.parity.core.tensors import BACKWARD, FORWARD, Key
 
 FORMAT = "bert-parity trace"
@@ -27,6 +29,8 @@ STAGE = "stage-"
 MODULE = "module-"
 # A tensor's padded rows, kept for the replay of mask faults and never compared.
 PADDING = "input.padding"
+
+_SAMPLE = 8192  # Elements.
 
 
 @dataclass
@@ -152,6 +156,14 @@ class MemoryTrace:
 def writing(path: str | os.PathLike[str]) -> Iterator[TraceWriter]:
     with contextlib.closing(TraceWriter(path)) as writer:
         yield writer
+
+
+def sample_of(gradient: Array) -> Array:
+    """What a scenario keeps of a parameter's gradient: a stride of elements, over all rows and columns."""
+    stride = -(-gradient.size // _SAMPLE)
+    while math.gcd(stride, gradient.size) > 1:
+        stride += 1
+    return gradient.reshape(-1)[::stride] if stride > 1 else gradient
 
 
 def layer_input(trace: Tensors, case: str, layer: int) -> np.ndarray | None:

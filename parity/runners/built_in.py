@@ -9,6 +9,7 @@ import numpy as np
 from bert_parity.encoders.recording import recording
 from bert_parity.fixtures.model.config import BertConfig
 from bert_parity.fixtures.scenarios.fixture import Fixture
+from bert_parity.fixtures.scenarios.scenario import PLAIN, Call, Scenario
 from bert_parity.parity.core.tensors import BACKWARD, FORWARD, Key
 from bert_parity.parity.runners.framework import Framework, framework_module, serving
 from bert_parity.parity.runners.module_runner import ModuleRunner
@@ -54,6 +55,10 @@ class ProgramRunner(LoadingRunner):
         self.identities = {name: name for name in self.shapes}
         self._gradients: dict[str, np.ndarray] = {}
 
+    def takes(self, scenario: Scenario) -> bool:
+        """A program is fed copies of arrays, and runs forward and backward at once."""
+        return scenario.call in (PLAIN, Call(other_call="before"), Call(training=True))
+
     def set_parameter(self, name: str, array: np.ndarray) -> None:
         self.program.set_parameter(name, array)
 
@@ -67,7 +72,7 @@ class ProgramRunner(LoadingRunner):
         fixture = run.fixture
         real = Arrangements(fixture.mask).batch_major.real
         upstream = run.given(fixture.output_gradient) if run.backward else None
-        with recording(run.put_fused):
+        with recording(run.put_fused) if run.scenario.observed else contextlib.nullcontext():
             output, dx, self._gradients = self.program.run(
                 run.given(fixture.hidden_states), fixture.mask, upstream
             )

@@ -8,10 +8,10 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from bert_parity.fixtures.core.errors import InputError
 from bert_parity.parity.core.arrays import cast
 from bert_parity.parity.core.settings import MASK_CONVENTIONS
 from bert_parity.parity.runners.framework import Framework, Module, Tensor
+from bert_parity.parity.runners.spec import WrongShape
 
 # What else a whole model may call Hugging Face's arguments.
 _TOKEN_ARGUMENTS = {
@@ -40,6 +40,11 @@ def _parameters(model: Module) -> Mapping[str, Parameter]:
         return signature(model.forward).parameters
     except (TypeError, ValueError, RuntimeError):  # Compiled code may have no signature.
         return {}
+
+
+def second_is_optional(model: Module) -> bool:
+    """Whether the signature says that the second argument may be None."""
+    return any(item.default is None for item in list(_parameters(model).values())[1:2])
 
 
 def takes_hidden_states(model: Module) -> bool:
@@ -86,6 +91,17 @@ class TokenArguments:
     def needs(self, role: str) -> bool:
         return self.takes(role) and self._parameters[self._names[role]].default is Parameter.empty
 
+    @property
+    def takes_mask(self) -> bool:
+        return self._mask_by_position or self.takes("attention_mask")
+
+    @property
+    def mask_is_optional(self) -> bool:
+        if self._mask_by_position:
+            return second_is_optional(self._model)
+        mask = self._parameters.get(self._names.get("attention_mask", ""))
+        return mask is not None and mask.default is None
+
     def call(self, inputs: Mapping[str, Tensor]) -> Any:
         named = {name: inputs[role] for role, name in self._names.items() if role in inputs}
         mask = [inputs["attention_mask"]] if self._mask_by_position else []
@@ -107,7 +123,7 @@ def hidden_output(framework: Framework, result: Any, shape: tuple[int, ...], tok
         if fitting := [item for item in tensors if tuple(item.shape) == wanted]:
             return fitting[0]
     found = f"a tensor of shape {list(tensors[0].shape)}" if tensors else type(result).__name__
-    raise InputError(
+    raise WrongShape(
         f"The model returned {found}. Return a tensor of shape {list(shape)}, "
         "a list that ends with one, or an object with last_hidden_state."
     )

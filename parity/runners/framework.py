@@ -67,6 +67,10 @@ class Framework(ABC):
         """A copy on the host, in the tensor's own dtype."""
 
     @abstractmethod
+    def permuted(self, tensor: Tensor, axes: list[int]) -> Tensor:
+        """A view with its axes in this order."""
+
+    @abstractmethod
     def assign(self, parameter: Tensor, array: np.ndarray) -> None: ...
 
     @abstractmethod
@@ -102,6 +106,10 @@ class Framework(ABC):
     def is_compiled(self, module: Module) -> bool:
         """Whether a compiler that gives no such sign takes this module. Nothing inside it is watched."""
         return False
+
+    def fast_paths_disabled(self) -> AbstractContextManager[Any]:
+        """Keep the framework's own layers off any path that they take only for inference."""
+        return contextlib.nullcontext()
 
     def fill_in(self, header: Header, backend: str) -> None:
         version, header.device, header.tf32 = self.describe()

@@ -1,20 +1,23 @@
 """The runner of a `torch.nn.Module` or a `paddle.nn.Layer`."""
 
+import contextlib
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from bert_parity.encoders.recording import recording
 from bert_parity.fixtures.scenarios.fixture import Fixture
+from bert_parity.fixtures.scenarios.scenario import PLAIN, Scenario
 from bert_parity.parity.core.tensors import BACKWARD, CHAIN, FORWARD, Key
 from bert_parity.parity.core.trace import Header
-from bert_parity.parity.runners import calling
+from bert_parity.parity.runners import caller, calling
 from bert_parity.parity.runners.framework import Framework, Module, Tensor
 from bert_parity.parity.runners.observer import Observer
 from bert_parity.parity.runners.rows import Arrangements
 from bert_parity.parity.runners.run import Run
-from bert_parity.parity.runners.spec import Job, Target
+from bert_parity.parity.runners.spec import CannotRun, Job, Target
 from bert_parity.parity.runners.weights import LoadingRunner
 from bert_parity.parity.runners.whole import WholeModel
 
@@ -74,38 +77,88 @@ class ModuleRunner(LoadingRunner):
     def gradient(self, name: str) -> np.ndarray | None:
         return self.framework.gradient(self.parameters[name])
 
-    def call(self, run: Run) -> np.ndarray:
-        framework, fixture = self.framework, run.fixture
-        self._clear_gradients()
-        arrangements = Arrangements(fixture.mask)
-        observer = Observer(framework, run, arrangements)
-        hidden = framework.tensor(run.given(fixture.hidden_states), run.backward)
-        watching = (
-            recording(run.put_fused)
-            if self.fused
-            else observer.attached(self._modules, self.parameters, self.names)
+    def takes(self, scenario: Scenario) -> bool:
+        call, fixture = scenario.call, scenario.fixture
+        if (call.layout != PLAIN.layout or call.accumulated) and not self._framework_computes():
+            return False
+        if not self._is_whole:
+            optional = calling.second_is_optional(self.module) or self.framework.stock_call(self.module)
+            return not call.given_positions and (not call.no_mask or bool(optional))
+        arguments, tokens = calling.TokenArguments(self.module), fixture.tokens
+        if tokens is None:
+            return fixture.mask.shape[1] <= fixture.config.max_position_embeddings
+        ids_show_mask = np.array_equal(tokens.input_ids != fixture.config.pad_token_id, fixture.mask == 1)
+        return (
+            (ids_show_mask or arguments.takes_mask)
+            and (not call.no_mask or arguments.mask_is_optional)
+            and (not call.given_positions or arguments.takes("position_ids"))
         )
-        with framework.running(gradients=not run.job.settings.forward_only), watching:
-            # A clone, because a user's model may change its input in place.
-            output = self.forward(run, hidden if self._built_in else hidden.clone())
-            array = framework.array(output)
-            arrangement = Arrangements(fixture.mask).of(array.shape)
-            assert arrangement is not None
-            rows = arrangement.real(array)
-            observer.end_forward()
-            if run.feeds is None:
-                last = Key(run.depth - 1, FORWARD, "encoder.output")
-                run.put(last, rows)
-                run.stand_in(last, last._replace(name="output"))
+
+    def call(self, run: Run) -> np.ndarray:
+        framework, settings, call = self.framework, run.job.settings, run.scenario.call
+        self._clear_gradients()
+        hidden = framework.tensor(caller.stored(run, run.given(run.fixture.hidden_states)), run.backward)
+        upstream = run.fixture.output_gradient
+        with (
+            framework.running(gradients=not (settings.forward_only or call.no_gradients)),
+            contextlib.nullcontext() if settings.forward_only else framework.fast_paths_disabled(),
+        ):
+            if call.accumulated:
+                part = upstream * (np.arange(upstream.shape[-1]) % 2).astype(np.float32)
+                self._pass(run, hidden, part)
+                upstream = upstream - part
+            return self._pass(run, hidden, upstream)
+
+    def _pass(self, run: Run, hidden: Tensor, upstream: np.ndarray) -> np.ndarray:
+        """Forward, and backward if the scenario says so."""
+        framework, mask = self.framework, run.fixture.mask
+        observer = Observer(framework, run, Arrangements(mask))
+        # A clone, because a user's model may change its input in place.
+        given = caller.viewed(framework, run, hidden if self._built_in else hidden.clone())
+        caller.watch(framework, run, "hidden_states", given)
+        with self._observed(run, observer):
+            output = self.forward(run, given)
+        array = framework.array(output)
+        arrangement = Arrangements(mask).of(array.shape)
+        assert arrangement is not None
+        rows = arrangement.real(array)
+        observer.end_forward()
+        if run.feeds is None:
+            last = Key(run.depth - 1, FORWARD, "encoder.output")
+            run.put(last, rows)
+            run.stand_in(last, last._replace(name="output"))
+        if run.scenario.call.other_call == "between":
+            run.watched.append(("output", lambda: framework.array(output).tobytes() != array.tobytes()))
+            other = Run(run.job, replace(run.scenario, fixture=run.scenario.other), run.writer, None)
+            leaf = framework.tensor(run.given(other.fixture.hidden_states), run.backward)
+            self.forward(other, leaf if self._built_in else leaf.clone())
+        with self._observed(run, observer):
             if run.backward and run.feeds is None:
-                self._backward(
-                    run, hidden, output, arrangement.spread(run.given(fixture.output_gradient), array.shape)
-                )
+                self._backward(run, hidden, output, arrangement.spread(run.given(upstream), array.shape))
             elif run.backward:
                 self._backward_each_layer(run, observer)
-            observer.end_backward()
+        observer.end_backward()
         self.uncertain |= observer.uncertain
         return rows
+
+    def _observed(self, run: Run, observer: Observer) -> AbstractContextManager[Any]:
+        if not run.scenario.observed:
+            return contextlib.nullcontext()
+        if self.fused:
+            return recording(run.put_fused)
+        return observer.attached(self._modules, self.parameters, self.names)
+
+    @property
+    def _is_whole(self) -> bool:
+        return self.names.module_path(None, "embeddings.word") is not None
+
+    def _framework_computes(self) -> bool:
+        """Views and sums of gradients are the framework's work, even around the fused encoder."""
+        try:
+            self.framework.require_own_kernels(self._job.compute_dtype)
+        except CannotRun:
+            return False
+        return True
 
     def differentiate_outer(self, run: Run) -> None:
         if self.embedded:
@@ -124,17 +177,19 @@ class ModuleRunner(LoadingRunner):
         chosen = run.job.settings.mask
         convention = usual if chosen == "auto" or self._built_in else chosen
         mask = calling.mask_array(run.fixture.mask, convention, run.job.compute_dtype)
-        return convention, self.framework.tensor(mask)
+        return convention, None if run.scenario.call.no_mask else caller.given_tensor(
+            self.framework, run, "mask", mask
+        )
 
     def _backward(self, run: Run, hidden: Tensor, output: Tensor, upstream: np.ndarray) -> None:
         framework, fixture = self.framework, run.fixture
         run.differentiated.update(range(run.depth))
         if framework.is_differentiable(output):
-            framework.backward([output], [framework.tensor(upstream)])
+            framework.backward([output], [caller.given_tensor(framework, run, "upstream", upstream)])
         dx = (
             run.given(np.zeros_like(fixture.hidden_states))
             if hidden.grad is None
-            else framework.array(hidden.grad)
+            else caller.viewed(framework, run, framework.array(hidden.grad))
         )
         run.put(Key(0, BACKWARD, "encoder.input"), Arrangements(fixture.mask).batch_major.real(dx))
 
@@ -150,7 +205,7 @@ class ModuleRunner(LoadingRunner):
 
     def forward(self, run: Run, hidden: Tensor) -> Tensor:
         framework, fixture = self.framework, run.fixture
-        whole = self.names.module_path(None, "embeddings.word") is not None
+        whole = self._is_whole
         stock = None if whole else framework.stock_call(self.module)
         usual, call = stock or ("keep", self.module)
         convention, mask = self._mask(run, usual)

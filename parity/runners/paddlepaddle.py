@@ -109,6 +109,9 @@ class Adapter(Framework):
     def array(self, tensor: Tensor) -> np.ndarray:
         return to_numpy(tensor)
 
+    def permuted(self, tensor: Tensor, axes: list[int]) -> Tensor:
+        return tensor.transpose(axes)
+
     def assign(self, parameter: Tensor, array: np.ndarray) -> None:
         parameter.get_tensor().set(paddle_array(cast(array, _NUMPY_DTYPES[parameter.dtype])), current_place())
 

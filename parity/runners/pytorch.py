@@ -93,6 +93,9 @@ class Adapter(Framework):
             else host.numpy()
         )
 
+    def permuted(self, tensor: Tensor, axes: list[int]) -> Tensor:
+        return tensor.permute(axes)
+
     def assign(self, parameter: Tensor, array: np.ndarray) -> None:
         with torch.no_grad():
             parameter.copy_(self.tensor(array))
@@ -113,6 +116,15 @@ class Adapter(Framework):
     def running(self, gradients: bool) -> Iterator[None]:
         with torch.set_grad_enabled(gradients), _compiling_without_limit():
             yield
+
+    @contextlib.contextmanager
+    def fast_paths_disabled(self) -> Iterator[None]:
+        enabled = torch.backends.mha.get_fastpath_enabled()
+        torch.backends.mha.set_fastpath_enabled(False)
+        try:
+            yield
+        finally:
+            torch.backends.mha.set_fastpath_enabled(enabled)
 
     def dropout_disabled(self) -> AbstractContextManager[Any]:
         return _WithoutDropout()

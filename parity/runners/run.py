@@ -1,5 +1,6 @@
 """One run of a scenario, and where its tensors go."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -7,8 +8,8 @@ import numpy as np
 from bert_parity.fixtures.scenarios.fixture import Fixture
 from bert_parity.fixtures.scenarios.scenario import Scenario
 from bert_parity.parity.core.arrays import cast
-from bert_parity.parity.core.tensors import QKV, Key
-from bert_parity.parity.core.trace import Trace, TraceWriter
+from bert_parity.parity.core.tensors import BACKWARD, QKV, Key
+from bert_parity.parity.core.trace import Trace, TraceWriter, sample_of
 from bert_parity.parity.runners.spec import Job
 
 
@@ -19,6 +20,7 @@ class Run:
         case: Its name in the trace. With None, nothing is stored.
         feeds: The input and the gradient for each layer, where each is to run alone.
         differentiated: The layers through which a gradient was sent.
+        watched: For each of the caller's tensors, its name and a test of whether it has changed.
     """
 
     job: Job
@@ -27,6 +29,7 @@ class Run:
     case: str | None
     feeds: Trace | None = None
     differentiated: set[int] = field(default_factory=set)
+    watched: list[tuple[str, Callable[[], bool]]] = field(default_factory=list)
 
     @property
     def fixture(self) -> Fixture:
@@ -49,7 +52,8 @@ class Run:
 
     def put(self, key: Key, rows: np.ndarray) -> None:
         if self.case:
-            self.writer.write(self.case, key, rows)
+            sampled = key.direction == BACKWARD and key.is_parameter and not self.scenario.observed
+            self.writer.write(self.case, key, sample_of(rows) if sampled else rows)
 
     def discard(self, key: Key) -> None:
         if self.case:

@@ -7,6 +7,7 @@ a `Runner`, and give it a row in `spec.RUNTIMES`. It may have a `preload(target)
 import contextlib
 import importlib
 from abc import ABC, abstractmethod
+from dataclasses import replace
 from types import ModuleType
 from typing import Any
 
@@ -14,7 +15,7 @@ import numpy as np
 
 from bert_parity.fixtures.model.config import BertConfig
 from bert_parity.fixtures.scenarios.fixture import Fixture
-from bert_parity.fixtures.scenarios.scenario import Scenario
+from bert_parity.fixtures.scenarios.scenario import PLAIN, Scenario
 from bert_parity.parity.core.trace import Header
 from bert_parity.parity.runners.run import Run
 from bert_parity.parity.runners.spec import Job, Target
@@ -41,7 +42,9 @@ class Runner(ABC):
 
     def takes(self, scenario: Scenario) -> bool:
         """Whether it can be given this scenario at all. If not, the scenario is left out."""
-        return not scenario.other_weights
+        plain = replace(scenario.call, other_call=PLAIN.other_call) == PLAIN  # A call before needs no help.
+        given = scenario.other_weights or scenario.other_hidden_states
+        return plain and scenario.call.other_call != "between" and not given
 
     def load(self, remember_initial: bool = False) -> None:  # noqa: B027
         """Give the model the fixture's weights, and perhaps keep its own for a diagnosis."""

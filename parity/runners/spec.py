@@ -30,6 +30,10 @@ class CannotRun(Exception):
     """This machine, dtype or mode rules the target out. A default target is then skipped."""
 
 
+class WrongShape(InputError):
+    """The model returned no tensor of its output's shape."""
+
+
 @dataclass(frozen=True)
 class RunFailure:
     """Why there is no trace. `status` is ERROR, or SKIPPED for a target that cannot run here."""

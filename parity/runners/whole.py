@@ -15,6 +15,7 @@ from bert_parity.parity.core.outer_inputs import TOKEN_TYPES, embedding_upstream
 from bert_parity.parity.core.probes import with_embeddings
 from bert_parity.parity.core.tensors import BACKWARD, CHAIN, EMBEDDINGS, FORWARD, SEGMENTED, UNTYPED, Key
 from bert_parity.parity.runners import calling
+from bert_parity.parity.runners.caller import given_tensor
 from bert_parity.parity.runners.framework import Framework, Module, Tensor
 from bert_parity.parity.runners.interception import intercepted
 from bert_parity.parity.runners.rows import Arrangements
@@ -40,7 +41,7 @@ class WholeModel:
     ) -> None:
         self._framework, self._modules, self._names, self._run = framework, modules, names, run
         self._whole = with_embeddings(run.fixture)
-        self._generated = self._whole is not run.fixture
+        self._generated = self._whole is not run.fixture or run.scenario.generated
         self._arguments = calling.TokenArguments(modules[""])
         self.embedded: dict[str, bool] = {}
         self.not_checked: list[str] = []
@@ -104,9 +105,14 @@ class WholeModel:
         tokens = self._whole.tokens
         assert tokens is not None
         arrays = {"input_ids": tokens.input_ids, "token_type_ids": types}
-        if self._arguments.needs("position_ids") or self._counts_like_roberta():
+        asked = self._run.scenario.call.given_positions
+        if asked or self._arguments.needs("position_ids") or self._counts_like_roberta():
             arrays["position_ids"] = tokens.position_ids
-        inputs = {name: self._framework.tensor(ids) for name, ids in arrays.items() if ids is not None}
+        inputs = {
+            name: given_tensor(self._framework, self._run, name, ids)
+            for name, ids in arrays.items()
+            if ids is not None
+        }
         return self._arguments.call(inputs | {"attention_mask": mask})
 
     def _counts_like_roberta(self) -> bool:

@@ -95,7 +95,8 @@ class OracleReference:
 
     def outer(self, trace: Tensors, case: str) -> Expectations:
         oracle = replace(self._oracle, fixture=with_embeddings(self._oracle.fixture), xp=np)
-        embedded, backward = trace.header.embedded, case == CHAIN and not self._forward_only
+        recorded = any(key.direction == BACKWARD and not key.in_encoder for key in trace.keys(case))
+        embedded, backward = trace.header.embedded, case == CHAIN and recorded and not self._forward_only
         expectations = of_embeddings(oracle, embedded, case, backward)
         if case == CHAIN and self._output and embedded.get("pooler") and oracle.fixture.mask[:, 0].any():
             output = download(self._output.exact), download(self._output.honest)
