@@ -168,6 +168,13 @@ def paddle_blueprint(given: Any) -> Blueprint:
     return Blueprint(config, flags, convention, _slots(config, names, in_out), transposed)
 
 
+def projections_together(tensors: list[Any]) -> list[Any]:
+    """A layer's tensors, given in the order of its slots, with any separate Q, K and V weights first."""
+    if len(tensors) == len(LayerWeights._fields):
+        return tensors
+    return [*tensors[0:6:2], *tensors[1:6:2], *tensors[6:]]
+
+
 def join_projections(tensors: list[Any], join: Callable[[list[Any]], Any]) -> list[Any]:
     """A layer's tensors, given in the order of its slots, as `LayerWeights`."""
     if len(tensors) == len(LayerWeights._fields):

@@ -13,6 +13,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
+from bert_parity.encoders.core.parameters import ParameterGroup
 from bert_parity.kernels import ops
 from bert_parity.kernels.context import Context
 from bert_parity.kernels.core.buffer import FLOAT_DTYPES, Buffer
@@ -34,6 +35,24 @@ class Layout(NamedTuple):
 
     shape: tuple[Any, ...]
     dtype: str
+
+
+class Part(NamedTuple):
+    """A contiguous array at a byte offset in a block of memory."""
+
+    offset: int
+    shape: tuple[int, ...]
+    dtype: str
+
+    def within(self, block: Buffer) -> Buffer:
+        return Buffer(block.pointer + self.offset, self.shape, self.dtype, block.owner, block.device)
+
+
+class Parts(NamedTuple):
+    """Many gradients in one allocation, with None for those that do not exist."""
+
+    block: Buffer
+    parts: Sequence[Part | None]
 
 
 class Call(NamedTuple):
@@ -68,6 +87,11 @@ class Operation:
     """Backward is given the results too, in front of the other outputs."""
     saves_inputs: ClassVar[tuple[int, ...] | None] = None
     """The inputs that backward reads, if not all. It is given None for the others."""
+    parameters_from: ClassVar[int | None] = None
+    """The inputs from here on are a model's parameters, too many to hand over one by one. Forward is not
+    given them. Backward gets one `ParameterGroup` in their place, and returns one `Parts`."""
+    takes_absent_gradients: ClassVar[bool] = False
+    """Backward gets None, and not zeros, for a result that was not used, and may return None in turn."""
 
     def __init_subclass__(cls) -> None:
         Operation.kinds[cls.__name__] = cls
@@ -113,6 +137,22 @@ class Bridge:
         """The operation's results. The first input is never None, and decides the device."""
         raise NotImplementedError
 
+    def join(self, groups: Sequence[Sequence[Tensor]]) -> Sequence[Tensor]:
+        """Each group, concatenated along its first axis."""
+        raise NotImplementedError
+
+    def parameter_group(self, tensors: Sequence[Tensor]) -> ParameterGroup | None:
+        return None
+
+    def wanted(self, tensors: Sequence[Tensor]) -> tuple[bool, ...]:
+        """Whether each needs a gradient. Empty if none does."""
+        raise NotImplementedError
+
+    def counted_tokens(self, mask: Tensor | None) -> tuple[int, int] | None:
+        """If the graph being built was told: at most how many tokens the mask keeps, and whether a sequence
+        starts with padding."""
+        return None
+
     def dtype(self, tensor: Tensor) -> str:
         raise NotImplementedError
 
@@ -134,14 +174,6 @@ class Bridge:
 
     def check_mask_later(self, counts: Tensor) -> None:
         """Have the graph being built fail on an unclear float mask, if the framework can."""
-
-
-def wanted_gradients(gradients: Buffers, wanted: Wanted) -> list[Buffer | None]:
-    """What `backward` returned, with None for all that is not wanted."""
-    for gradient, dtype in zip(gradients, wanted, strict=True):
-        if dtype and gradient is None:
-            raise ValueError("a mask requires a gradient, which the fused kernels do not compute; detach it")
-    return [gradient if dtype else None for gradient, dtype in zip(gradients, wanted, strict=True)]
 
 
 def checked_key(key: Any) -> int:

@@ -38,7 +38,8 @@ class Packing(NamedTuple):
     to_packed: Tensor
     to_padded: Tensor
     tokens: int | None
-    """How many tokens are kept. None while a graph is being built: then there are batch * length rows."""
+    """The number of packed rows: the tokens kept, and any spare ones. None stands for batch * length, where a
+    graph being built cannot count them."""
 
 
 def is_float(dtype: str) -> bool:
@@ -116,12 +117,17 @@ def index_mask(bridge: Bridge, mask: Tensor, padded: Tensor | None, either: bool
     if on_host is None:
         if either and is_float(dtype):
             bridge.check_mask_later(counts)
-        return Packing(offsets, to_packed, to_padded, None)
+        counted = None if is_float(dtype) else bridge.counted_tokens(mask)
+        rows = counted[0] if counted and counted[0] < to_packed.shape[0] else None
+        return Packing(offsets, to_packed, to_padded, rows)
     return Packing(offsets, to_packed, to_padded, count_tokens(on_host, to_packed.shape[0], dtype, either))
 
 
 def gather(call: Call, x: Buffer, index: Buffer, shape: tuple[int, ...]) -> Buffer:
-    rows = as_rows(call.ctx, "the input", x, x.dtype)
+    if x.dtype == "int32":  # The lookups of token ids.
+        rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+    else:
+        rows = as_rows(call.ctx, "the input", x, x.dtype)
     gathered = ops.gather_rows(call.ctx, rows, index.reshape(index.size), math.prod(shape))
     return gathered.reshape(*shape, x.shape[-1])
 

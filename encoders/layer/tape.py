@@ -1,22 +1,27 @@
-"""A whole encoder call as one operation, for static graphs.
-
-Paddle's Python ops pass their tensors through the host, so a graph of them should be as coarse as can be.
-"""
+"""Running operations on buffers alone, and differentiating them, inside one node of a framework."""
 
 from __future__ import annotations
 
-import functools
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from bert_parity.encoders.core.operation import Bridge, Buffers, Call, Layout, Operation, Wanted, as_rows
-from bert_parity.encoders.layer import stack
-from bert_parity.encoders.layer.steps import LayerSpec, LayerWeights
+from bert_parity.encoders.core.operation import (
+    Bridge,
+    Buffers,
+    Call,
+    Operation,
+    Wanted,
+    as_rows,
+    gradient_for,
+)
 from bert_parity.kernels import ops
 from bert_parity.kernels.core.buffer import Buffer
+from bert_parity.kernels.core.indices import RowSource
+from bert_parity.kernels.core.views import narrow
 
 
 class _Step(NamedTuple):
@@ -24,6 +29,51 @@ class _Step(NamedTuple):
     inputs: Buffers
     outputs: Buffers
     key: Any
+
+
+def _as_matrix(x: Buffer) -> Buffer:
+    return x if len(x.shape) == 2 else x.reshape(1, x.size)
+
+
+@dataclass(frozen=True)
+class _Join(Operation):
+    """Concatenates each group of inputs, in one launch. Its gradients are views: only for a tape."""
+
+    counts: tuple[int, ...]
+
+    def __post_init__(self) -> None:
+        vars(self).update(results=len(self.counts), differentiable=len(self.counts))
+
+    def _groups(self, inputs: Buffers) -> list[list[Buffer]]:
+        remaining = iter(inputs)
+        return [list(itertools.islice(remaining, count)) for count in self.counts]
+
+    def _places(self, inputs: Buffers, wholes: Buffers) -> list[Buffer]:
+        return [
+            narrow(whole, 0, end - part.shape[0], part.shape[0])
+            for group, whole in zip(self._groups(inputs), wholes, strict=True)
+            for part, end in zip(group, itertools.accumulate(part.shape[0] for part in group), strict=True)
+        ]
+
+    def forward(self, call: Call, inputs: Buffers) -> Sequence[Buffer]:
+        wholes = []
+        for first, *rest in self._groups(inputs):
+            dtype = first.dtype if all(part.dtype == first.dtype for part in rest) else "float32"
+            wholes.append(
+                call.ctx.empty((sum(part.shape[0] for part in (first, *rest)), *first.shape[1:]), dtype)
+            )
+        places = self._places(inputs, wholes)
+        parts = [ops.convert(call.ctx, part, place.dtype) for part, place in zip(inputs, places, strict=True)]
+        ops.copy_rows(
+            call.ctx, [RowSource(_as_matrix(part)) for part in parts], list(map(_as_matrix, places))
+        )
+        return wholes
+
+    def backward(
+        self, call: Call, inputs: Buffers, saved: Buffers, d_results: Buffers, wanted: Wanted
+    ) -> Buffers:
+        places = self._places(inputs, d_results)
+        return [gradient_for(call.ctx, x, x.shape, dtype) for x, dtype in zip(places, wanted, strict=True)]
 
 
 class Tape(Bridge):
@@ -41,6 +91,10 @@ class Tape(Bridge):
             self._tracked.update(outputs[: operation.differentiable])
             self._steps.append(_Step(operation, inputs, outputs, key))
         return outputs[: operation.results]
+
+    def join(self, groups: Sequence[Sequence[Buffer]]) -> Sequence[Buffer]:
+        parts = [part for group in groups for part in group]
+        return self.apply(_Join(tuple(map(len, groups))), parts) if parts else []
 
     def dtype(self, tensor: Buffer) -> str:
         return tensor.dtype
@@ -74,45 +128,3 @@ class Tape(Bridge):
                 )
                 gradient = ops.elementwise(ctx, first, residual=second).reshape(*tensor.shape)
             found[tensor] = gradient
-
-
-@dataclass(frozen=True)
-class WholeEncoder(Operation):
-    """(hidden states, mask or None, *every layer's weights) -> the encoder's list."""
-
-    specs: tuple[LayerSpec, ...]
-    training: tuple[bool, ...]
-    request: stack.Request
-
-    def __post_init__(self) -> None:
-        outputs = self.request.outputs
-        count = len(self.specs) * (outputs != "last") + outputs.endswith("last")
-        vars(self).update(results=count, differentiable=count)
-
-    def _run(self, tape: Tape, inputs: Buffers, key: Any) -> list[Buffer]:
-        hidden, mask, *weights = inputs
-        each = len(LayerWeights._fields)
-        layers = [
-            functools.partial(stack.apply_layer, tape, spec, weights[at * each : (at + 1) * each], training)
-            for at, (spec, training) in enumerate(zip(self.specs, self.training, strict=True))
-        ]
-        return stack.encode(tape, layers, hidden, mask, self.request, key)
-
-    def forward(self, call: Call, inputs: Buffers) -> Sequence[Buffer]:
-        return self._run(Tape(call), inputs, call.key)
-
-    def backward_from_inputs(
-        self, call: Call, inputs: Buffers, d_results: Buffers, wanted: Wanted
-    ) -> Buffers:
-        leaves = [tensor for tensor, dtype in zip(inputs, wanted, strict=True) if dtype]
-        tape = Tape(call._replace(repeated=True), leaves)
-        found = tape.gradients(self._run(tape, inputs, call.key), d_results)
-        return [found.get(tensor) for tensor in inputs]
-
-    def layouts(self, inputs: Sequence[Any], save: bool) -> Sequence[Layout]:
-        hidden, mask = inputs[:2]
-        final = hidden
-        if self.request.convention == "packed":
-            final = Layout((mask.shape[0], mask.shape[-1], hidden.shape[-1]), hidden.dtype)
-        packed = Layout((float("nan"), hidden.shape[-1]), hidden.dtype)
-        return [packed if "packed" in self.request.outputs else final] * (self.results - 1) + [final]

@@ -12,9 +12,16 @@ import numpy as np
 import paddle
 from paddle.base import core, framework
 
-from bert_parity.encoders.core.operation import Bridge, Call, Operation, Wanted, checked_key, wanted_gradients
-from bert_parity.encoders.paddle import static
-from bert_parity.encoders.paddle.memory import buffer_of, buffers_of, context_on, dtype_name, tensor_of
+from bert_parity.encoders.core.operation import Bridge, Operation, Wanted, checked_key
+from bert_parity.encoders.core.parameters import ParameterGroup
+from bert_parity.encoders.core.passes import run_backward, run_forward
+from bert_parity.encoders.paddle import memory, static
+from bert_parity.encoders.paddle.memory import (
+    buffer_of,
+    context_on,
+    dtype_name,
+    group_of,
+)
 from bert_parity.kernels import ops
 
 _Arguments = ParamSpec("_Arguments")
@@ -40,12 +47,6 @@ def unconverted(function: Callable[_Arguments, _Result]) -> Callable[_Arguments,
     return paddle.jit.not_to_static(untraced)
 
 
-def _forward(operation: Operation, inputs: Sequence[Any], key: int | None, save: bool) -> list[Any]:
-    buffers = buffers_of(inputs)
-    call = Call(context_on(buffers[0].device), key, save)
-    return [tensor_of(output) for output in operation.forward(call, buffers)]
-
-
 class _Node(NamedTuple):
     operation: Operation
     inputs: Sequence[Any]
@@ -67,12 +68,13 @@ class FusedOperation(paddle.autograd.PyLayer):
     def forward(ctx: Any, node: _Node, *tensors: Any) -> tuple[Any, ...]:
         """`tensors` repeats the inputs that want a gradient, for Paddle to connect."""
         operation, inputs = node.operation, node.inputs
-        outputs = _forward(operation, inputs, node.key, save=True)
+        outputs = run_forward(memory, operation, inputs, node.key, save=True)
         results = tuple(outputs[: operation.results])
         if operation.saves_results:  # a result would own this context, and never be freed
             outputs[: operation.results] = [result.detach() for result in results]
         kept = operation.to_save(inputs, outputs)
         ctx.save_for_backward(*kept)
+        ctx.set_materialize_grads(not operation.takes_absent_gradients)
         ctx.node, ctx.versions = (
             node._replace(inputs=()),
             _versions(kept),
@@ -88,13 +90,9 @@ class FusedOperation(paddle.autograd.PyLayer):
         (operation, _, key, wanted), tensors = ctx.node, ctx.saved_tensor()
         if _versions(tensors) != ctx.versions:
             raise RuntimeError("a tensor that a fused op needs for backward has been changed in place")
-        kept, count = buffers_of(tensors), len(wanted)
-        d_buffers = buffers_of(d_results[: operation.differentiable])
-        call = Call(context_on(d_buffers[0].device), key)
-        found = wanted_gradients(
-            operation.backward(call, kept[:count], kept[count:], d_buffers, wanted), wanted
-        )
-        gradients = [tensor_of(gradient) for gradient in found if gradient]
+        count = len(wanted)
+        found = run_backward(memory, operation, tensors[:count], tensors[count:], d_results, key, wanted)
+        gradients = list(itertools.compress(found, wanted))
         return (gradients,) if _AS_LIST else tuple(gradients)
 
 
@@ -110,7 +108,14 @@ class PaddleBridge(Bridge):
                 return (
                     FusedOperation.apply(node, tensors) if _AS_LIST else FusedOperation.apply(node, *tensors)
                 )
-        return _forward(operation, inputs, key, save=False)
+        return run_forward(memory, operation, inputs, key, save=False)
+
+    def parameter_group(self, tensors: Sequence[Any]) -> ParameterGroup | None:
+        return group_of(tensors)
+
+    def wanted(self, tensors: Sequence[Any]) -> tuple[bool, ...]:
+        flags = tuple([not tensor.stop_gradient for tensor in tensors]) if paddle.is_grad_enabled() else ()
+        return flags if any(flags) else ()
 
     def dtype(self, tensor: Any) -> str:
         return dtype_name(tensor.dtype)

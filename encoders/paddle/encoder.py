@@ -15,7 +15,9 @@ from bert_parity.encoders.core.operation import Tensor, checked_dtype
 from bert_parity.encoders.layer import stack
 from bert_parity.encoders.layer.packing import MaskFromIndices, is_float
 from bert_parity.encoders.layer.stack import Batch, Convention, Outputs, Request
-from bert_parity.encoders.layer.tape import WholeEncoder
+from bert_parity.encoders.model import calls
+from bert_parity.encoders.model.calls import PlainLayers
+from bert_parity.encoders.model.static import WholeEncoder
 from bert_parity.encoders.paddle import health
 from bert_parity.encoders.paddle.bridge import BRIDGE, unconverted
 from bert_parity.encoders.paddle.memory import dtype_name
@@ -62,9 +64,33 @@ def _call_layer(layer: BertLayer, x: Tensor, mask: Any) -> Tensor:
     return _encode([layer], [layer.forward], x, mask, request, None)[0]
 
 
+_LAYER_FORWARD = BertLayer.forward
+
+
+def _is_watched(layer: Any) -> bool:
+    """Whether calling it does more than `BertLayer.forward`."""
+    return bool(
+        type(layer) is not BertLayer
+        or BertLayer.forward is not _LAYER_FORWARD
+        or "forward" in vars(layer)
+        or layer._forward_pre_hooks
+        or layer._forward_post_hooks
+    )
+
+
+def _plain_layers(layers: Sequence[Any]) -> PlainLayers | None:
+    # Separate projections are joined by Paddle's own kernels, into tensors that are new on every call.
+    if any(_is_watched(layer) or layer._blueprint.slots[0].role != "qkv" for layer in layers):
+        return None
+    parameters = [weight for layer in layers for weight in layer_weights(layer, layer._blueprint.slots)]
+    return PlainLayers(
+        tuple(layer.spec for layer in layers), tuple(layer.training for layer in layers), parameters
+    )
+
+
 def _encode(
     layers: Sequence[Any],
-    calls: Sequence[Any],
+    callables: Sequence[Any],
     hidden: Tensor,
     mask: Tensor | None,
     request: Request,
@@ -72,7 +98,7 @@ def _encode(
 ) -> list[Tensor]:
     key = stack.draw_key(BRIDGE, layers, hidden, dropout_key)
     if paddle.in_dynamic_mode():
-        return stack.encode(BRIDGE, calls, hidden, mask, request, key)
+        return calls.encode(BRIDGE, callables, lambda: _plain_layers(callables), hidden, mask, request, key)
     specs, training = tuple(layer.spec for layer in layers), tuple(layer.training for layer in layers)
     weights = [weight for layer in layers for weight in layer_weights(layer, layer._blueprint.slots)]
     return list(BRIDGE.apply(WholeEncoder(specs, training, request), (hidden, mask, *weights), key))

@@ -6,12 +6,15 @@ Nothing here launches a kernel of Paddle's, which may not work on the card (see 
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import paddle
 
+from bert_parity.encoders.core.operation import Parts
+from bert_parity.encoders.core.parameters import ParameterGroup, find_group
 from bert_parity.kernels.context import Context
 from bert_parity.kernels.core.buffer import NUMPY_DTYPES, Buffer
 
@@ -66,6 +69,24 @@ def buffer_of(tensor: Any) -> Buffer:
 
 def buffers_of(tensors: Iterable[Any]) -> list[Any]:
     return [None if tensor is None else buffer_of(tensor) for tensor in tensors]
+
+
+def group_of(tensors: Sequence[Any]) -> ParameterGroup | None:
+    fingerprint = tuple([(x.data_ptr(), int(x.dtype), x.is_contiguous(), *x.shape) for x in tensors])
+    return find_group(fingerprint, lambda: buffers_of(tensors))
+
+
+def tensors_in(found: Parts) -> list[Any]:
+    """Views of the block that an operation allocated."""
+    dtypes = {part.dtype for part in found.parts if part}
+    typed = {dtype: paddle._C_ops.view_dtype(found.block.owner, DTYPES[dtype]) for dtype in dtypes}
+    tensors: list[Any] = [None] * len(found.parts)
+    for index, part in enumerate(found.parts):
+        if part:
+            first = part.offset // NUMPY_DTYPES[part.dtype].itemsize
+            tensors[index] = typed[part.dtype]._slice(first, first + math.prod(part.shape))
+            tensors[index].get_tensor()._set_dims(list(part.shape))
+    return tensors
 
 
 def tensor_of(buffer: Buffer) -> Any:

@@ -4,6 +4,7 @@ from typing import TypeVar
 
 import torch
 
+from bert_parity.encoders.pytorch.captured_step import CapturedStep
 from bert_parity.encoders.pytorch.encoder import BertEncoder, BertLayer
 from bert_parity.encoders.pytorch.multihead import (
     EncdecMultiheadAttn,
@@ -17,6 +18,7 @@ __all__ = [
     "BertConfig",
     "BertEncoder",
     "BertLayer",
+    "CapturedStep",
     "EncdecMultiheadAttn",
     "SelfMultiheadAttn",
     "fuse_hugging_face",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -11,9 +12,12 @@ import numpy as np
 import torch
 
 from bert_parity.encoders.core.operation import Bridge, Operation, checked_key
-from bert_parity.encoders.pytorch import custom_ops
-from bert_parity.encoders.pytorch.memory import DTYPE_NAMES, buffer_of, context_on, dtype_name
-from bert_parity.encoders.pytorch.passes import run_backward, run_forward
+from bert_parity.encoders.core.parameters import ParameterGroup
+from bert_parity.encoders.core.passes import run_backward, run_forward
+from bert_parity.encoders.pytorch import custom_ops, memory
+from bert_parity.encoders.pytorch.memory import DTYPE_NAMES, buffer_of, context_on, dtype_name, group_of
+
+_REQUIRES_GRAD = operator.attrgetter("requires_grad")
 
 
 class FusedOperation(torch.autograd.Function):
@@ -21,8 +25,9 @@ class FusedOperation(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, operation: Operation, key: Any, *inputs: Any) -> tuple[torch.Tensor, ...]:
-        outputs = run_forward(operation, inputs, key, save=True)
+        outputs = run_forward(memory, operation, inputs, key, save=True)
         ctx.operation = operation
+        ctx.set_materialize_grads(not operation.takes_absent_gradients)
         # Saving a key tensor lets autograd notice if it is overwritten before backward.
         ctx.key, key_tensor = (None, key) if isinstance(key, torch.Tensor) else (key, None)
         needed = ctx.needs_input_grad[2:]
@@ -39,8 +44,11 @@ class FusedOperation(torch.autograd.Function):
         operation, wanted, count = ctx.operation, ctx.wanted, len(ctx.wanted)
         key, *kept = ctx.saved_tensors
         key = ctx.key if key is None else key
-        d_results = d_results[: operation.differentiable]
-        return None, None, *run_backward(operation, kept[:count], kept[count:], d_results, key, wanted)
+        return (
+            None,
+            None,
+            *run_backward(memory, operation, kept[:count], kept[count:], d_results, key, wanted),
+        )
 
 
 def _needs_gradient(inputs: Sequence[torch.Tensor | None]) -> bool:
@@ -76,7 +84,32 @@ class TorchBridge(Bridge):
             )
         if save:
             return FusedOperation.apply(operation, key, *inputs)
-        return run_forward(operation, inputs, key, save=False)
+        return run_forward(memory, operation, inputs, key, save=False)
+
+    def join(self, groups: Sequence[Sequence[torch.Tensor]]) -> list[torch.Tensor]:
+        return [torch.cat(list(group)) for group in groups]
+
+    def parameter_group(self, tensors: Sequence[torch.Tensor]) -> ParameterGroup | None:
+        return group_of(tensors)
+
+    def wanted(self, tensors: Sequence[torch.Tensor]) -> tuple[bool, ...]:
+        flags = tuple(map(_REQUIRES_GRAD, tensors)) if torch.is_grad_enabled() else ()
+        return flags if any(flags) else ()
+
+    @contextmanager
+    def counting(self, mask: torch.Tensor, tokens: int, left_padded: bool) -> Iterator[None]:
+        """Tell a capture what it cannot read from this mask, for as long as nothing writes to it."""
+        self._thread.counted = mask, mask._version, (tokens, left_padded)
+        try:
+            yield
+        finally:
+            self._thread.counted = None
+
+    def counted_tokens(self, mask: torch.Tensor | None) -> tuple[int, int] | None:
+        if torch.compiler.is_compiling() or mask is None or not getattr(self._thread, "counted", None):
+            return None
+        counted, version, counts = self._thread.counted
+        return counts if mask is counted and mask._version == version else None
 
     def dtype(self, tensor: torch.Tensor) -> str:
         return dtype_name(tensor.dtype)

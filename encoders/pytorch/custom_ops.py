@@ -12,8 +12,9 @@ from typing import Any
 import torch
 
 from bert_parity.encoders.core.operation import Layout, Operation
+from bert_parity.encoders.core.passes import run_backward, run_forward
+from bert_parity.encoders.pytorch import memory
 from bert_parity.encoders.pytorch.memory import DTYPES, dtype_name
-from bert_parity.encoders.pytorch.passes import run_backward, run_forward
 
 
 @torch.compiler.assume_constant_result
@@ -52,7 +53,7 @@ def _spread(values: Iterable[Any], present: Sequence[bool]) -> list[Any]:
 def forward(
     inputs: list[torch.Tensor], key: torch.Tensor | None, operation: str, present: list[bool], save: bool
 ) -> list[torch.Tensor]:
-    return run_forward(_decode(operation), _spread(inputs, present), key, save)
+    return run_forward(memory, _decode(operation), _spread(inputs, present), key, save)
 
 
 @forward.register_fake
@@ -77,7 +78,9 @@ def backward(
 ) -> list[torch.Tensor]:
     """`wanted` is JSON: for each input, null or its gradient's dtype and rank. `sizes` joins their shapes."""
     dtypes = [entry and entry[0] for entry in json.loads(wanted)]
-    return _present(run_backward(_decode(operation), _spread(inputs, present), saved, d_results, key, dtypes))
+    return _present(
+        run_backward(memory, _decode(operation), _spread(inputs, present), saved, d_results, key, dtypes)
+    )
 
 
 @backward.register_fake

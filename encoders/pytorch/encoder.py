@@ -14,9 +14,11 @@ from bert_parity.encoders.core.operation import checked_dtype
 from bert_parity.encoders.layer import stack
 from bert_parity.encoders.layer.packing import index_mask
 from bert_parity.encoders.layer.stack import Batch, Convention, Outputs, Request
+from bert_parity.encoders.model import calls
+from bert_parity.encoders.model.calls import PlainLayers
 from bert_parity.encoders.pytorch.bridge import BRIDGE
+from bert_parity.encoders.pytorch.capture import Replay
 from bert_parity.encoders.pytorch.memory import dtype_name
-from bert_parity.encoders.pytorch.replay import Replay
 
 _FILLER_MULTIPLE = 16
 _HIDDEN = -10000.0
@@ -57,8 +59,8 @@ def _holder(slot: Slot, eps: float) -> nn.Module:
     return nn.Linear(slot.shape[1], slot.shape[0], device="meta")
 
 
-def layer_weights(layer: nn.Module, slots: Sequence[Slot]) -> list[torch.Tensor]:
-    """The layer's current tensors. Sharding and `functional_call` swap them, so nothing is cached."""
+def _slot_tensors(layer: nn.Module, slots: Sequence[Slot]) -> list[torch.Tensor]:
+    """Each slot's weight and bias. Sharding and `functional_call` swap them, so nothing is cached."""
     tensors = []
     for slot in slots:
         owner: Any = layer
@@ -69,8 +71,14 @@ def layer_weights(layer: nn.Module, slots: Sequence[Slot]) -> list[torch.Tensor]
                 f"{'.'.join(slot.path)} is a {type(owner).__name__}, which the fused layer would not call. "
                 "Merge adapters into the weights, and wrap whole layers only"
             )
-        tensors += [getattr(owner, slot.weight), getattr(owner, slot.bias)]
-    return mlperf.join_projections(tensors, torch.cat)
+        own = owner._parameters  # Several times faster than getattr, which finds what stands in for one.
+        for name in (slot.weight, slot.bias):
+            tensors.append(own[name] if name in own and name not in vars(owner) else getattr(owner, name))
+    return tensors
+
+
+def layer_weights(layer: nn.Module, slots: Sequence[Slot]) -> list[torch.Tensor]:
+    return mlperf.join_projections(_slot_tensors(layer, slots), torch.cat)
 
 
 class BertLayer(nn.Module):
@@ -109,7 +117,7 @@ class BertLayer(nn.Module):
             return self._run(hidden_states, attention_mask)
         request = Request(self._blueprint.convention, "last", BRIDGE.compute_dtype(hidden_states))
         key = stack.draw_key(BRIDGE, [self], hidden_states, None)
-        return _encode(self._blueprint, [self._run], hidden_states, attention_mask, request, key)[0]
+        return _encode(self._blueprint, [self._run], [], hidden_states, attention_mask, request, key)[0]
 
     def _run(self, x: torch.Tensor, batch: Batch) -> torch.Tensor:
         weights = layer_weights(self, self._blueprint.slots)
@@ -125,9 +133,40 @@ class BertLayer(nn.Module):
         return f"heads={self.spec.heads}, activation={self.spec.activation}"
 
 
+_LAYER_FORWARD = BertLayer.forward
+
+
+def _is_watched(layer: nn.Module) -> bool:
+    """Whether calling it does more than `BertLayer.forward`."""
+    return bool(
+        type(layer) is not BertLayer
+        or BertLayer.forward is not _LAYER_FORWARD
+        or "forward" in vars(layer)
+        or layer._compiled_call_impl
+        or layer._forward_hooks
+        or layer._forward_pre_hooks
+        or layer._backward_hooks
+        or layer._backward_pre_hooks
+    )
+
+
+def _plain_layers(layers: Sequence[Any]) -> PlainLayers | None:
+    if not layers or nn.modules.module._has_any_global_hook() or any(map(_is_watched, layers)):
+        return None
+    parameters, slots = [], layers[0]._blueprint.slots
+    for layer in layers:
+        if layer._blueprint.slots is not slots:
+            return None
+        parameters += mlperf.projections_together(_slot_tensors(layer, slots))
+    return PlainLayers(
+        tuple(layer.spec for layer in layers), tuple(layer.training for layer in layers), parameters
+    )
+
+
 def _encode(
     blueprint: Blueprint,
     layers: Sequence[Callable[..., torch.Tensor]],
+    modules: Sequence[nn.Module],
     hidden: torch.Tensor,
     mask: torch.Tensor | None,
     request: Request,
@@ -135,7 +174,7 @@ def _encode(
 ) -> list[torch.Tensor]:
     flags = blueprint.flags
     if request.convention != "keep" or "unpad_fmha" in flags or mask is None:
-        return stack.encode(BRIDGE, layers, hidden, mask, request, key)
+        return calls.encode(BRIDGE, layers, lambda: _plain_layers(modules), hidden, mask, request, key)
     # Upstream's older paths compute padded rows too: all under `pad`, and otherwise up to a multiple of 16.
     packing = index_mask(BRIDGE, mask, hidden, either=False)
     keep = packing.to_padded >= 0
@@ -223,14 +262,8 @@ class BertEncoder(nn.Module):
     ) -> list[torch.Tensor]:
         layers = list(self.layer)
         request = Request(convention, outputs, compute_dtype_for(self.compute_dtype, hidden), bool(recompute))
-        return _encode(
-            self._blueprint,
-            layers,
-            hidden,
-            mask,
-            request,
-            stack.draw_key(BRIDGE, layers, hidden, dropout_key),
-        )
+        key = stack.draw_key(BRIDGE, layers, hidden, dropout_key)
+        return _encode(self._blueprint, layers, layers, hidden, mask, request, key)
 
 
 def compute_dtype_for(chosen: torch.dtype | str | None, hidden: torch.Tensor) -> str:

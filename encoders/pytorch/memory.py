@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable
+import operator
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 
+from bert_parity.encoders.core.operation import Parts
+from bert_parity.encoders.core.parameters import ParameterGroup, find_group
 from bert_parity.kernels.context import Context
 from bert_parity.kernels.core.buffer import NUMPY_DTYPES, Buffer
 
@@ -16,6 +19,8 @@ DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in NUMPY_D
 # Masks and offsets hold small numbers, which have the same bits signed and unsigned.
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 DTYPE_NAMES |= {torch.uint16: "int16", torch.uint32: "int32", torch.uint64: "int64"}
+
+_DTYPE = operator.attrgetter("dtype")
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -50,6 +55,31 @@ def buffers_of(tensors: Iterable[torch.Tensor | None]) -> list[Any]:
     return [None if tensor is None else buffer_of(tensor) for tensor in tensors]
 
 
+def group_of(tensors: Sequence[Any]) -> ParameterGroup | None:
+    """This runs on every call of a model, so each question is put to all the tensors at once."""
+    plain = torch.Tensor
+    if not set(map(type, tensors)) <= {plain, torch.nn.Parameter} or not all(
+        map(plain.is_contiguous, tensors)
+    ):
+        return None
+    fingerprint = *map(plain.data_ptr, tensors), *map(plain.numel, tensors), *map(_DTYPE, tensors)
+    return find_group(fingerprint, lambda: buffers_of(tensors))
+
+
+def tensors_in(found: Parts) -> list[torch.Tensor | None]:
+    """Views of the block that an operation allocated, each a vector or a matrix."""
+    dtypes = {part.dtype for part in found.parts if part}
+    typed = {dtype: found.block.owner.view(DTYPES[dtype]) for dtype in dtypes}
+    return [
+        None
+        if part is None
+        else typed[part.dtype].as_strided(
+            part.shape, (*part.shape[1:], 1), part.offset // DTYPES[part.dtype].itemsize
+        )
+        for part in found.parts
+    ]
+
+
 def tensor_of(buffer: Buffer) -> torch.Tensor:
     """The tensor behind a buffer that an operation allocated."""
     tensor = buffer.owner
@@ -68,7 +98,10 @@ def _allocator(device: int | None) -> Any:
     return allocate
 
 
-def context_on(device: int | None) -> Context:
+def stream_on(device: int | None) -> int:
     # The public `current_stream` builds a Python object, which takes as long as a kernel launch.
-    stream = 0 if device is None else torch._C._cuda_getCurrentRawStream(device)
-    return Context(_allocator(device), device, stream)
+    return 0 if device is None else torch._C._cuda_getCurrentRawStream(device)
+
+
+def context_on(device: int | None) -> Context:
+    return Context(_allocator(device), device, stream_on(device))

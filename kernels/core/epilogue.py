@@ -8,7 +8,7 @@ from bert_parity.kernels.core.buffer import Buffer
 from bert_parity.kernels.core.dropout import Dropout
 
 # The CUDA side numbers these from 1, in this order (cuda/device/activation.cuh).
-ACTIVATIONS = ("gelu_erf", "gelu_tanh", "relu", "swish")
+ACTIVATIONS = ("gelu_erf", "gelu_tanh", "relu", "swish", "tanh")
 
 
 @dataclass(frozen=True, slots=True)

@@ -12,6 +12,16 @@ TILE_ROWS = 128
 """Rows of one sequence that one attention block works on."""
 
 
+def bucket(rows: int) -> int:
+    """`rows` rounded up to one of few sizes, by whole tiles or else by at most 1/64.
+
+    Sums over tokens are ordered by this and not by `rows`, so spare rows up to it change no bit of a
+    gradient.
+    """
+    grain = 64 if rows <= 512 else max(TILE_ROWS, 1 << (rows - 1).bit_length() - 7)
+    return rows + -rows % grain
+
+
 @dataclass(frozen=True, slots=True)
 class Sequences:
     """`count` sequences packed into `rows` rows. Rows after the last sequence are spare.
@@ -50,6 +60,10 @@ class Sequences:
     @property
     def offsets_pointer(self) -> int:
         return self.coordinates_pointer + 8 * self.rows
+
+    def offsets(self) -> Buffer:
+        """The caller's `count + 1` offsets, as a view that need not be aligned."""
+        return Buffer(self.offsets_pointer, (self.count + 1,), "int32", self.table.owner, self.table.device)
 
     def host_offsets(self) -> np.ndarray:
         """A writable view of the `count + 2` offsets of a table on the host."""

@@ -12,7 +12,7 @@ _TANH_CUBIC = 0.044715
 
 
 def _gate(name: str, x: np.ndarray) -> np.ndarray:
-    """Each smooth activation is `x * gate(x)`."""
+    """GELU and swish are `x * gate(x)`."""
     if name == "gelu_erf":
         return ndtr(x)
     if name == "gelu_tanh":
@@ -21,12 +21,16 @@ def _gate(name: str, x: np.ndarray) -> np.ndarray:
 
 
 def activate(name: str, x: np.ndarray) -> np.ndarray:
+    if name == "tanh":
+        return np.tanh(x)
     return np.maximum(x, 0) if name == "relu" else x * _gate(name, x)
 
 
 def slope(name: str, x: np.ndarray) -> np.ndarray:
     if name == "relu":
         return (x > 0).astype(np.float32)
+    if name == "tanh":
+        return 1 - np.tanh(x) ** 2
     gate = _gate(name, x)
     if name == "gelu_erf":
         return gate + x * np.exp(-0.5 * x * x) / math.sqrt(2 * math.pi)

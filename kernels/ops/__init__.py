@@ -3,6 +3,7 @@
 from bert_parity.kernels.ops.attention import attention, attention_gradient
 from bert_parity.kernels.ops.convert import convert, convert_all
 from bert_parity.kernels.ops.decoding import attend_to_memory, attend_to_steps, set_position
+from bert_parity.kernels.ops.embedding import embed, index_tokens, sum_by_id
 from bert_parity.kernels.ops.linear import (
     Dense,
     elementwise,
@@ -12,7 +13,13 @@ from bert_parity.kernels.ops.linear import (
     linear_weight_gradients,
 )
 from bert_parity.kernels.ops.norm import layer_norm, layer_norm_gradient
-from bert_parity.kernels.ops.packing import gather_rows, index_mask, plan_sequences, uniform_sequences
+from bert_parity.kernels.ops.packing import (
+    copy_rows,
+    gather_rows,
+    index_mask,
+    plan_sequences,
+    uniform_sequences,
+)
 from bert_parity.kernels.ops.probabilities import (
     attention_factors,
     copy_keep_bits,
@@ -35,11 +42,14 @@ __all__ = [
     "convert_all",
     "copy_into",
     "copy_keep_bits",
+    "copy_rows",
     "draw_keep_bits",
     "elementwise",
+    "embed",
     "gather_rows",
     "hiding_mask",
     "index_mask",
+    "index_tokens",
     "layer_norm",
     "layer_norm_gradient",
     "linear",
@@ -50,5 +60,6 @@ __all__ = [
     "set_position",
     "softmax_dropout",
     "softmax_dropout_gradient",
+    "sum_by_id",
     "uniform_sequences",
 ]

@@ -21,6 +21,12 @@ def require_device(ctx: Context, name: str, buffer: Buffer) -> None:
         raise ValueError(f"{name} is on {_place(buffer.device)}, but the call runs on {_place(ctx.device)}")
 
 
+def require_contiguous(ctx: Context, name: str, buffer: Buffer) -> None:
+    require_device(ctx, name, buffer)
+    if buffer.strides is not None:
+        raise ValueError(f"{name} is not contiguous; pass it through convert")
+
+
 def require(ctx: Context, name: str, buffer: Buffer | None, shape: tuple[int, ...], dtype: str) -> None:
     """Refuse a buffer that is not as described. An absent one passes."""
     if buffer is None:
@@ -29,9 +35,7 @@ def require(ctx: Context, name: str, buffer: Buffer | None, shape: tuple[int, ..
         raise ValueError(f"{name} has shape {list(buffer.shape)}, expected {list(shape)}")
     if buffer.dtype != dtype:
         raise TypeError(f"{name} is {buffer.dtype}, expected {dtype}")
-    require_device(ctx, name, buffer)
-    if buffer.strides is not None:
-        raise ValueError(f"{name} is not contiguous; pass it through convert")
+    require_contiguous(ctx, name, buffer)
     if buffer.pointer % ALIGNMENT and buffer.device is not None:
         raise ValueError(f"{name} is not aligned to {ALIGNMENT} bytes; pass it through convert")
 

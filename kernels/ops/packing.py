@@ -2,28 +2,28 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections.abc import Sequence
 
 from bert_parity.kernels.context import Context
 from bert_parity.kernels.core.buffer import NUMPY_DTYPES, Buffer
+from bert_parity.kernels.core.indices import MaskIndex, RowSource
 from bert_parity.kernels.core.sequences import Sequences
 from bert_parity.kernels.cpu import packing as cpu
 from bert_parity.kernels.cuda.rows import packing as cuda
-from bert_parity.kernels.ops.checks import MAX_EXTENT, require, require_matrix
+from bert_parity.kernels.ops.checks import MAX_EXTENT, require_contiguous
 from bert_parity.kernels.ops.convert import convert
 
 
-class MaskIndex(NamedTuple):
-    """All int32."""
+def readable_mask(ctx: Context, mask: Buffer) -> Buffer:
+    if len(mask.shape) != 2 or mask.size > MAX_EXTENT or mask.dtype not in NUMPY_DTYPES:
+        raise ValueError(f"the mask is {mask.dtype} {list(mask.shape)}, expected numbers as [batch, length]")
+    return mask if mask.strides is None and mask.device == ctx.device else convert(ctx, mask, "float32")
 
-    offsets: Buffer
-    """[B + 1] cumulative lengths."""
-    to_packed: Buffer
-    """[B * S]: for `gather_rows`, the padded row that each packed row comes from; then -1."""
-    to_padded: Buffer
-    """[B * S]: for `gather_rows`, the packed row that each padded row comes from, or -1."""
-    counts: Buffer
-    """[4]: how many entries are kept, are 1, are at most -1000, and are none of 0, 1 and at most -1000."""
+
+def empty_index(ctx: Context, batch: int, length: int, counts: int) -> MaskIndex:
+    return MaskIndex(
+        *[ctx.empty((size,), "int32") for size in (batch + 1, batch * length, batch * length, counts)]
+    )
 
 
 def index_mask(ctx: Context, mask: Buffer, additive: bool | None = False) -> MaskIndex:
@@ -32,25 +32,36 @@ def index_mask(ctx: Context, mask: Buffer, additive: bool | None = False) -> Mas
     An additive mask keeps its zeros, and any other its non-zeros. With `additive=None` it counts as
     additive if an entry is at most -1000. `counts` lets the caller refuse a mask that is neither.
     """
-    if len(mask.shape) != 2 or mask.size > MAX_EXTENT or mask.dtype not in NUMPY_DTYPES:
-        raise ValueError(f"the mask is {mask.dtype} {list(mask.shape)}, expected numbers as [batch, length]")
-    if mask.strides is not None or mask.device != ctx.device:
-        mask = convert(ctx, mask, "float32")
-    sizes = mask.shape[0] + 1, mask.size, mask.size, 4
-    index = MaskIndex(*(ctx.empty((size,), "int32") for size in sizes))
-    ctx.run(cpu.index_mask, cuda.index_mask, mask, additive, **index._asdict())
+    mask = readable_mask(ctx, mask)
+    index = empty_index(ctx, mask.shape[0], mask.shape[1], counts=4)
+    ctx.run(cpu.index_mask, cuda.index_mask, mask, additive, index=index)
     return index
+
+
+def copy_rows(ctx: Context, sources: Sequence[RowSource], outs: Sequence[Buffer]) -> None:
+    """Fill each matrix of `outs` from its source, all in one launch. They need no alignment."""
+    for rows, out in zip(sources, outs, strict=True):
+        if len(out.shape) != 2 or out.shape[0] > MAX_EXTENT or out.itemsize < 2:
+            raise ValueError(f"cannot copy rows to {out.dtype} {list(out.shape)}")
+        require_contiguous(ctx, "the copy", out)
+        if source := rows.source:
+            if source.shape[1:] != out.shape[1:] or source.dtype != out.dtype:
+                raise ValueError(f"the rows of {source.dtype} {list(source.shape)} do not fit their copy")
+            require_contiguous(ctx, "the rows", source)
+        if rows.index:
+            if rows.index.dtype != "int32":
+                raise TypeError(f"the index is {rows.index.dtype}, expected int32")
+            require_contiguous(ctx, "the index", rows.index)
+    ctx.run(cpu.copy_rows, cuda.copy_rows, tuple(sources), outs=tuple(outs))
 
 
 def gather_rows(ctx: Context, x: Buffer, index: Buffer, rows: int | None = None) -> Buffer:
     """`x[index[:rows]]`, with zeros where an index lies outside `x`. This is both pad and unpad."""
-    width = require_matrix(ctx, "the input", x)[1]
-    require(ctx, "the index", index, (index.size,), "int32")
     rows = index.size if rows is None else rows
-    if not 0 <= rows <= min(index.size, MAX_EXTENT):
+    if not 0 <= rows <= index.size:
         raise ValueError(f"cannot take {rows} rows with an index of {index.size}")
-    out = ctx.empty((rows, width), x.dtype)
-    ctx.run(cpu.gather_rows, cuda.gather_rows, x, index, out=out)
+    out = ctx.empty((rows, *x.shape[1:]), x.dtype)
+    copy_rows(ctx, [RowSource(x, index)], [out])
     return out
 
 

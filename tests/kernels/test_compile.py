@@ -12,6 +12,7 @@ from bert_parity.kernels import context, ops
 from bert_parity.kernels.core.buffer import Buffer, split_heads
 from bert_parity.kernels.core.dropout import Dropout
 from bert_parity.kernels.core.epilogue import ACTIVATIONS
+from bert_parity.kernels.core.indices import TokenIds
 from bert_parity.kernels.cuda.launch import compiler, runtime, tensor_map
 from bert_parity.kernels.cuda.launch.jobs import jobs_struct
 from bert_parity.kernels.cuda.launch.structs import INT, POINTER, struct
@@ -110,6 +111,9 @@ def everything(ctx):
     x = ops.convert(ctx, nothing((8, 64), "float32"), "bfloat16")
     ops.linear(ctx, x, x, activation="swish", residual=nothing((8, 8), "bfloat16"))
     ops.gather_rows(ctx, x, ops.index_mask(ctx, nothing((2, 4), "bool")).to_packed)
+    ids = TokenIds(nothing((2, 4), "int64"), None, None, (8, 8, 8))
+    lookups = ops.index_tokens(ctx, ids, None)[1].reshape(8, 4)
+    ops.sum_by_id(ctx, ops.embed(ctx, lookups, x, x, x), nothing((8,), "int32"), 8, "float32")
     for activation in ACTIVATIONS:
         ops.elementwise(ctx, x, activation=activation)
         ops.elementwise(ctx, x, activation=activation, derivative_at=x)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from bert_parity.kernels.core.buffer import NUMPY_DTYPES, Buffer, Heads, split_heads
 from bert_parity.kernels.core.scores import Scores
-from bert_parity.kernels.core.sequences import TILE_ROWS, Sequences
+from bert_parity.kernels.core.sequences import TILE_ROWS, Sequences, bucket
 from bert_parity.kernels.cuda.gemm.linear import runs_on_hopper
 from bert_parity.kernels.cuda.launch.arguments import (
     CHUNK,
@@ -126,7 +126,8 @@ def _persistent_kernels(variant: _Variant) -> tuple[Kernel, Kernel]:
 
 def _fills_the_card(sequences: Sequences, heads: int, processors: int) -> bool:
     """Whether whole heads are small and many enough to share out evenly, as the fused kernel needs."""
-    return sequences.count * heads >= processors and sequences.rows <= _FUSED_LONGEST_MEAN * sequences.count
+    count = sequences.count
+    return count * heads >= processors and bucket(sequences.rows) <= _FUSED_LONGEST_MEAN * count
 
 
 def _pack_heads(heads: Heads) -> Structure:

@@ -3,7 +3,7 @@
 #include "numeric.cuh"
 
 // The order of ACTIVATIONS in epilogue.py.
-enum Activation : int { kIdentity, kGeluErf, kGeluTanh, kRelu, kSwish };
+enum Activation : int { kIdentity, kGeluErf, kGeluTanh, kRelu, kSwish, kTanh };
 
 constexpr float kTanhScale = 1.5957691216057308f;  // 2 sqrt(2 / pi)
 constexpr float kTanhCubic = 0.044715f;
@@ -50,6 +50,7 @@ template <int kActivation>
 DEVICE float activate(float x) {
   if constexpr (kActivation == kIdentity) return x;
   else if constexpr (kActivation == kRelu) return relu(x);
+  else if constexpr (kActivation == kTanh) return tanhf(x);
   else if constexpr (kActivation != kGeluErf) return x * sigmoid_gate<kActivation>(x);
   else if constexpr (!kHalfPrecision) return x * normcdff(x);
   else return fmaf(-fabsf(x), normal_tail(fabsf(x)), relu(x));
@@ -59,6 +60,7 @@ template <int kActivation>
 DEVICE float slope(float x) {
   if constexpr (kActivation == kIdentity) return 1.f;
   else if constexpr (kActivation == kRelu) return x > 0.f ? 1.f : 0.f;
+  else if constexpr (kActivation == kTanh) return fmaf(-tanhf(x), tanhf(x), 1.f);
   else if constexpr (kActivation != kGeluErf) {
     const float gate = sigmoid_gate<kActivation>(x);
     const float inner = kActivation == kSwish ? 1.f : fmaf(x * x, 3 * kTanhScale * kTanhCubic, kTanhScale);

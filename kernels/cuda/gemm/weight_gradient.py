@@ -7,6 +7,7 @@ from ctypes import Structure
 from typing import NamedTuple
 
 from bert_parity.kernels.core.buffer import Buffer
+from bert_parity.kernels.core.sequences import bucket
 from bert_parity.kernels.cuda.gemm import linear
 from bert_parity.kernels.cuda.launch.arguments import CHUNK, DTYPE_CODES, ceil_div, element_macros
 from bert_parity.kernels.cuda.launch.compiler import program
@@ -28,7 +29,7 @@ _RESULT = struct(
     split_stride=I64,
     **fields_of(INT, "bias_stride", "dtype", "transposed", "outputs", "inputs", "tokens", "splits"),
 )
-_PORTABLE = struct("Parameters", result=_RESULT, d_out=POINTER, x=POINTER)
+_PORTABLE = struct("Parameters", result=_RESULT, d_out=POINTER, x=POINTER, rows=INT)
 _HOPPER = struct("Parameters", maps=TENSOR_MAP * 2 * 2, results=_RESULT * 2, first_tiles=INT, tiles=INT)
 _HOPPER_TILE = 256  # of a cluster
 _HOPPER_SHARED = 4 * 6 * BOX_BYTES + 128
@@ -58,6 +59,11 @@ class _Layer(NamedTuple):
     def aligned(self) -> bool:
         return self.d_out.shape[1] % CHUNK == self.x.shape[1] % CHUNK == 0
 
+    @property
+    def tokens(self) -> int:
+        """How many the sums run over. Those past the operands' end count as zeros."""
+        return bucket(self.x.shape[0])
+
     def tiles(self, size: int) -> int:
         return ceil_div(self.d_out.shape[1], size) * ceil_div(self.x.shape[1], size)
 
@@ -79,28 +85,30 @@ class _Layer(NamedTuple):
             transposed=self.transposed,
             outputs=self.d_out.shape[1],
             inputs=self.x.shape[1],
-            tokens=self.x.shape[0],
+            tokens=self.tokens,
             splits=splits,
         )
 
 
 def _launch_portable(queue: Queue, layer: _Layer) -> None:
     tiles, dtype = layer.tiles(linear.PORTABLE_TILE), layer.x.dtype
-    splits = _splits(tiles, layer.x.shape[0], 2 * queue.card.processors)
+    splits = _splits(tiles, layer.tokens, 2 * queue.card.processors)
     source = program("weight_gradient_portable", _PORTABLE, **element_macros(dtype, layer.aligned))
     kernel = linear.portable_kernel(source, "weight_gradient", dtype)
     sums: list[tuple[Buffer, Buffer]] = []
     shares = ceil_div(layer.x.shape[1], linear.PORTABLE_TILE)
     result = layer.pack(queue, splits, shares, sums)
     queue.launch(
-        kernel, tiles * splits, _PORTABLE(result=result, d_out=layer.d_out.pointer, x=layer.x.pointer)
+        kernel,
+        tiles * splits,
+        _PORTABLE(result=result, d_out=layer.d_out.pointer, x=layer.x.pointer, rows=layer.x.shape[0]),
     )
     add_partials(queue, *sums)
 
 
 def _launch_hopper(queue: Queue, layers: list[_Layer]) -> None:
     tiles, clusters = [layer.tiles(_HOPPER_TILE) for layer in layers], queue.card.processors // 2
-    splits = _splits(sum(tiles), layers[0].x.shape[0], clusters)
+    splits = _splits(sum(tiles), layers[0].tokens, clusters)
     sums: list[tuple[Buffer, Buffer]] = []
     results = [layer.pack(queue, splits, ceil_div(layer.x.shape[1], _HOPPER_TILE), sums) for layer in layers]
     if splits:

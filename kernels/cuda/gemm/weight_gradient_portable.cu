@@ -5,6 +5,7 @@
 struct Parameters {
   WeightGradient result;
   const Element *d_out, *x;
+  int rows;  // that exist, of result.tokens
 };
 
 extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerProcessor) weight_gradient(const __grid_constant__ Parameters p) {
@@ -19,8 +20,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerProcessor) weig
   // The tiles of one row of d_weight see the same d_out, and take turns at its column sums.
   const int share = tile % across;
   int wait = share;
-  multiply(sums, Panel<false>(p.d_out, result.outputs, result.tokens, output, steps.x, steps.y),
-           Panel<false>(p.x, result.inputs, result.tokens, input, steps.x, steps.y), [&](const auto& d_out) {
+  multiply(sums, Panel<false>(p.d_out, result.outputs, p.rows, output, steps.x, steps.y),
+           Panel<false>(p.x, result.inputs, p.rows, input, steps.x, steps.y), [&](const auto& d_out) {
     if (wait-- > 0) return;
     wait = across - 1;
     if (threadIdx.x >= kTile) return;

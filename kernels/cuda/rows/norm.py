@@ -6,7 +6,7 @@ import functools
 
 from bert_parity.kernels.core.buffer import Buffer
 from bert_parity.kernels.core.dropout import Dropout
-from bert_parity.kernels.core.sequences import Sequences
+from bert_parity.kernels.core.sequences import Sequences, bucket
 from bert_parity.kernels.cuda.launch.arguments import (
     CHUNK,
     DROPOUT,
@@ -110,7 +110,7 @@ def backward(
     rows, width = summed.shape
     kernel, teams = _kernel("norm_backward", summed.dtype, width)
     resident = queue.card.processors * (_BACKWARD_THREADS_PER_PROCESSOR // kernel.threads)
-    blocks = min(ceil_div(rows, teams), resident)
+    blocks = min(ceil_div(bucket(rows), teams), resident)
     gain_sums, bias_sums = partials_for(queue, d_gain, blocks), partials_for(queue, d_bias, blocks)
     parameters = _BACKWARD(
         d_out=d_out.pointer,

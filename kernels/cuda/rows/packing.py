@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
+from ctypes import Structure
+
 from bert_parity.kernels.core.buffer import Buffer
+from bert_parity.kernels.core.indices import MaskIndex, RowSource
 from bert_parity.kernels.core.sequences import Sequences
 from bert_parity.kernels.cuda.launch.arguments import DTYPE_CODES, address, ceil_div
 from bert_parity.kernels.cuda.launch.compiler import program
+from bert_parity.kernels.cuda.launch.jobs import Job, jobs_struct, launch_jobs
 from bert_parity.kernels.cuda.launch.runtime import Kernel, Queue
-from bert_parity.kernels.cuda.launch.structs import (
-    I64,
-    INT,
-    POINTER,
-    fields_of,
-    struct,
-)
+from bert_parity.kernels.cuda.launch.structs import I64, INT, POINTER, U64, fields_of, struct
 
-_MASK_PARAMETERS = struct(
+MASK_PARAMETERS = struct(
     "MaskParameters",
     **fields_of(POINTER, "mask", "offsets", "to_packed", "to_padded", "counts"),
     **fields_of(INT, "dtype", "batch", "length", "additive"),
@@ -25,37 +23,38 @@ _PLAN_PARAMETERS = struct(
     **fields_of(POINTER, "given", "tiles", "coordinates", "offsets"),
     **fields_of(INT, "count", "rows", "tile_count"),
 )
-_GATHER_PARAMETERS = struct(
-    "GatherParameters", x=POINTER, index=POINTER, out=POINTER, row_bytes=I64, rows=INT, source_rows=INT
+_ROW_COPY = struct(
+    "RowCopy",
+    **fields_of(POINTER, "source", "index", "out"),
+    row_bytes=I64,
+    fill=U64,
+    **fields_of(INT, "rows", "index_size", "source_rows"),
 )
-_PROGRAM = program("packing", _MASK_PARAMETERS, _PLAN_PARAMETERS, _GATHER_PARAMETERS)
+_ROW_COPIES = jobs_struct(_ROW_COPY)
+_PROGRAM = program("packing", MASK_PARAMETERS, _PLAN_PARAMETERS, _ROW_COPIES)
 _INDEX_MASK = Kernel(_PROGRAM, "index_mask", 1024, starts_early=True)
 _PLAN = Kernel(_PROGRAM, "plan", 1024, starts_early=True)
-_GATHER_ROWS = Kernel(_PROGRAM, "gather_rows", 256, starts_early=True)
+_COPY_ROWS = Kernel(_PROGRAM, "copy_rows", 256, starts_early=True)
 
 
-def index_mask(
-    queue: Queue,
-    mask: Buffer,
-    additive: bool | None,
-    *,
-    offsets: Buffer,
-    to_packed: Buffer,
-    to_padded: Buffer,
-    counts: Buffer,
-) -> None:
-    parameters = _MASK_PARAMETERS(
-        mask=mask.pointer,
-        offsets=offsets.pointer,
-        to_packed=to_packed.pointer,
-        to_padded=to_padded.pointer,
-        counts=counts.pointer,
-        dtype=DTYPE_CODES[mask.dtype],
-        batch=mask.shape[0],
-        length=mask.shape[1],
+def pack_mask(
+    mask: Buffer | None, shape: tuple[int, ...], additive: bool | None, index: MaskIndex
+) -> Structure:
+    return MASK_PARAMETERS(
+        mask=address(mask),
+        offsets=index.offsets.pointer,
+        to_packed=index.to_packed.pointer,
+        to_padded=index.to_padded.pointer,
+        counts=index.counts.pointer,
+        dtype=DTYPE_CODES[mask.dtype] if mask else 0,
+        batch=shape[0],
+        length=shape[1],
         additive=-1 if additive is None else additive,
     )
-    queue.launch(_INDEX_MASK, 1, parameters)
+
+
+def index_mask(queue: Queue, mask: Buffer, additive: bool | None, *, index: MaskIndex) -> None:
+    queue.launch(_INDEX_MASK, 1, pack_mask(mask, mask.shape, additive, index))
 
 
 def plan(queue: Queue, offsets: Buffer | None, *, sequences: Sequences) -> None:
@@ -71,14 +70,20 @@ def plan(queue: Queue, offsets: Buffer | None, *, sequences: Sequences) -> None:
     queue.launch(_PLAN, 1, parameters)
 
 
-def gather_rows(queue: Queue, x: Buffer, index: Buffer, *, out: Buffer) -> None:
-    rows, width = out.shape
-    parameters = _GATHER_PARAMETERS(
-        x=x.pointer,
-        index=index.pointer,
+def _copy_job(rows: RowSource, out: Buffer) -> Job:
+    source, index = rows.source, rows.index
+    parameters = _ROW_COPY(
+        source=address(source),
+        index=address(index),
         out=out.pointer,
-        row_bytes=width * x.itemsize,
-        rows=rows,
-        source_rows=x.shape[0],
+        row_bytes=out.shape[1] * out.itemsize,
+        fill=rows.fill,
+        rows=out.shape[0],
+        index_size=index.size if index else 0,
+        source_rows=source.shape[0] if source else 0,
     )
-    queue.launch(_GATHER_ROWS, ceil_div(rows, _GATHER_ROWS.threads // 32), parameters)
+    return Job(ceil_div(out.shape[0], _COPY_ROWS.threads // 32), parameters)
+
+
+def copy_rows(queue: Queue, sources: tuple[RowSource, ...], *, outs: tuple[Buffer, ...]) -> None:
+    launch_jobs(queue, _COPY_ROWS, _ROW_COPIES, list(map(_copy_job, sources, outs)))

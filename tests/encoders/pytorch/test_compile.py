@@ -138,3 +138,14 @@ def test_the_backward_op_passes_opcheck():
         sizes,
     )
     assert set(torch.library.opcheck(custom_ops.backward, arguments).values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize("compiled", [(0,), (2,), (0, 1, 2)])
+def test_layers_compiled_one_by_one(build, batch, step, close, compiled):
+    encoder, tensors = build(num_hidden_layers=3), batch()
+    expected = step(encoder, *tensors)
+    torch.compiler.reset()
+    for index in compiled:
+        encoder.layer[index].compile(fullgraph=True, backend="aot_eager")
+    for actual, wanted in zip(step(encoder, *tensors), expected, strict=True):
+        close(actual, wanted)

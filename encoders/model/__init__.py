@@ -1,0 +1,1 @@
+"""A whole model as operations, from token ids to the pooled output, and its replay from CUDA graphs."""

@@ -1,0 +1,87 @@
+"""From token ids to the rows that the first layer takes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from bert_parity.encoders.core.operation import Buffers, Call, Operation, Wanted, as_rows, checked_float
+from bert_parity.encoders.layer.packing import planned
+from bert_parity.kernels import ops
+from bert_parity.kernels.core.buffer import Buffer
+from bert_parity.kernels.core.indices import TokenIds
+from bert_parity.kernels.core.views import broadcast, permute, select
+
+_DROPOUT_SITE = 2**31  # Far from every layer's.
+
+
+@dataclass(frozen=True)
+class IndexTokens(Operation):
+    """(word ids, token type ids, position ids, mask) -> lookups, offsets, to_packed, to_padded, counts.
+
+    All but the first may be None. The fields are those of `TokenIds`.
+    """
+
+    word_rows: int
+    type_rows: int
+    position_rows: int
+    count_after: int | None = None
+
+    results = 5
+    differentiable = 0
+
+    def forward(self, call: Call, inputs: Buffers) -> Sequence[Buffer]:
+        words, *others, mask = inputs
+        types, positions = (
+            x if not x or x.shape == words.shape else broadcast(x, words.shape) for x in others
+        )
+        rows = self.word_rows, self.type_rows, self.position_rows
+        index, lookups = ops.index_tokens(
+            call.ctx, TokenIds(words, types, positions, rows, self.count_after), mask
+        )
+        return lookups, index.offsets, index.to_packed, index.to_padded.reshape(*words.shape), index.counts
+
+
+@dataclass(frozen=True)
+class Embeddings(Operation):
+    """(lookups, sequence table, word, type and position tables, the norm's gain and bias) -> [rows, hidden].
+
+    It is `dropout(LayerNorm(the sum of the three embeddings))` in the word table's dtype, autocast or not.
+    """
+
+    eps: float
+    dropout: float = 0.0
+    word_padding: int | None = None
+    """The row of the word table that gets no gradient."""
+    position_padding: int | None = None
+
+    def forward(self, call: Call, inputs: Buffers) -> Sequence[Buffer]:
+        ctx, (lookups, table, *given) = call.ctx, inputs
+        checked = [checked_float(ctx, "a parameter of the embeddings", parameter) for parameter in given]
+        words, types, positions, gain, bias = ops.convert_all(ctx, checked, given[0].dtype)
+        sequences = planned(table, lookups.shape[0])
+        summed = ops.embed(ctx, lookups, words, types, positions)
+        out, _, statistics = ops.layer_norm(ctx, summed, gain, bias, self.eps, sequences=sequences)
+        if dropout := call.dropout(self.dropout, _DROPOUT_SITE, sequences):
+            out = ops.elementwise(ctx, out, dropout=dropout)
+        return (out, summed, statistics) if call.save else (out,)
+
+    def backward(
+        self, call: Call, inputs: Buffers, saved: Buffers, d_results: Buffers, wanted: Wanted
+    ) -> Buffers:
+        ctx, (lookups, table, *tables, gain, _), (summed, statistics) = call.ctx, inputs, saved
+        sequences = planned(table, lookups.shape[0])
+        d_out = as_rows(ctx, "the embeddings' gradient", d_results[0], summed.dtype)
+        if dropout := call.dropout(self.dropout, _DROPOUT_SITE, sequences):
+            d_out = ops.elementwise(ctx, d_out, dropout=dropout)
+        *table_dtypes, gain_dtype, bias_dtype = wanted[2:]
+        gain = ops.convert(ctx, gain, summed.dtype)
+        norm = ops.layer_norm_gradient(
+            ctx, d_out, summed, statistics, gain, sequences=sequences, dtype=gain_dtype, bias_dtype=bias_dtype
+        )
+        columns, paddings = permute(lookups, 1, 0), (self.word_padding, None, self.position_padding)
+        d_tables = [
+            dtype and ops.sum_by_id(ctx, norm.summed, select(columns, at), rows.shape[0], dtype, padding)
+            for at, (rows, dtype, padding) in enumerate(zip(tables, table_dtypes, paddings, strict=True))
+        ]
+        return None, None, *d_tables, norm.gain, norm.bias

@@ -1,0 +1,163 @@
+"""A whole body as one autograd node, replayed from CUDA graphs.
+
+Each pass is three launches: rows are packed into its block, its graph runs, and rows are padded out of the
+block into new tensors. Nothing that the caller keeps is ever written again, and the bits are those of a plain
+run.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from bert_parity.encoders.core.operation import Bridge, Buffers, Call, Operation, Parts, Tensor, Wanted
+from bert_parity.encoders.core.parameters import ParameterGroup
+from bert_parity.encoders.layer import packing
+from bert_parity.encoders.layer.packing import Packing
+from bert_parity.encoders.model.body import Body
+from bert_parity.encoders.model.passes import Passes, Signature, passes_for
+from bert_parity.encoders.recording import is_recording
+from bert_parity.kernels import ops
+from bert_parity.kernels.backends import replay_is_on
+from bert_parity.kernels.context import Context
+from bert_parity.kernels.core.buffer import Buffer
+from bert_parity.kernels.core.indices import RowSource
+from bert_parity.kernels.core.sequences import bucket
+from bert_parity.kernels.workspace import Workspace, rounded_block
+
+# Limits on tokens x width. Beyond the first, which also counts each layer whose tensors are kept, a block
+# would pass 2 GiB in half precision, and all of it lives until backward ends. Beyond the second the host
+# keeps ahead of the card anyway, so rows that need no packing are not worth copying.
+_MOST_ELEMENTS = 2**26
+_MOST_UNPADDED_ELEMENTS = 2**22
+
+
+def can_replay(bridge: Bridge, like: Tensor) -> bool:
+    return bridge.can_wait(like) and replay_is_on() and not is_recording()
+
+
+class Replay(NamedTuple):
+    """A body with its parameters as they are now. Make it before waiting for the token count."""
+
+    bridge: Bridge
+    body: Body
+    parameters: Sequence[Tensor]
+    group: ParameterGroup
+    wanted: tuple[bool, ...]
+
+    @staticmethod
+    def of(bridge: Bridge, body: Body, x: Tensor, parameters: Sequence[Tensor]) -> Replay | None:
+        """None unless the parameters are plain tensors on a CUDA device."""
+        group = bridge.parameter_group(parameters)
+        return group and Replay(bridge, body, parameters, group, bridge.wanted([x, *parameters]))
+
+    def pays(self, tokens: int, padded: bool) -> bool:
+        body = self.body
+        elements, kept = tokens * body.width, len(body.layers) if self.wanted or body.every_layer else 1
+        return 0 < elements * kept <= _MOST_ELEMENTS and (padded or elements <= _MOST_UNPADDED_ELEMENTS)
+
+    def run(self, x: Tensor, offsets: Tensor | None, index: Packing | None, key: Any) -> Sequence[Tensor]:
+        """The body's outputs. Without an index, `x` is packed by `offsets`, or else all real."""
+        inputs = (
+            (x, offsets, None, None)
+            if index is None
+            else (x, index.offsets, index.to_packed, index.to_padded)
+        )
+        node = _Node(self.body, self.group, self.wanted, index and index.tokens)
+        return self.bridge.apply(node, (*inputs, *self.parameters) if self.wanted else inputs, key)
+
+
+def _matrix(ctx: Context, x: Buffer, dtype: str) -> Buffer:
+    return ops.convert(ctx, x, dtype).reshape(math.prod(x.shape[:-1]), x.shape[-1])
+
+
+def _key_source(key: int | Buffer) -> RowSource:
+    if isinstance(key, int):
+        return RowSource(None, fill=key % 2**64)
+    if key.size != 1 or key.dtype != "int64":
+        raise ValueError("a dropout key must be an int or one int64")
+    return RowSource(Buffer(key.pointer, (1, 1), key.dtype, key.owner, key.device))
+
+
+class _Node(Operation):
+    """(x, offsets, to_packed, to_padded, *parameters) -> the body's outputs. One serves a single call."""
+
+    parameters_from = 4
+    takes_absent_gradients = True
+
+    _passes: Passes
+    _input_shape: tuple[int, ...]
+
+    def __init__(
+        self, body: Body, group: ParameterGroup, wanted: tuple[bool, ...], tokens: int | None
+    ) -> None:
+        self._body, self._group, self._wanted, self._tokens = body, group, wanted, tokens
+        self.results = self.differentiable = body.row_outputs + bool(body.pooler)
+
+    def inputs_to_save(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        return None, None, *inputs[2:]
+
+    def forward(self, call: Call, inputs: Buffers) -> Sequence[Buffer]:
+        ctx, group, (x, offsets, to_packed, to_padded) = call.ctx, self._group, inputs
+        if group.device != ctx.device:
+            raise ValueError(
+                f"the parameters are on CUDA device {group.device} and the input is not; move them together"
+            )
+        self._input_shape, source = x.shape, _matrix(ctx, x, x.dtype)
+        if to_packed is None:
+            offsets = packing.plan(call, x.shape[:-1], offsets).offsets()
+        rows, drops = bucket(self._tokens or source.shape[0]), call.key is not None
+        signature = Signature(
+            self._body, group.layout, rows, offsets.size - 1, x.shape[-1], x.dtype, drops, self._wanted
+        )
+        self._passes = passes_for(signature, ctx.backend, ctx.device)
+        forward = self._passes.forward(ctx)
+        sources = [RowSource(source, to_packed), RowSource(offsets.reshape(1, offsets.size))]
+        if call.key is not None:
+            sources.append(_key_source(call.key))
+
+        def run_in(block: Buffer) -> list[Buffer]:
+            assert ctx.queue is not None
+            ops.copy_rows(ctx, sources, [part.within(block) for part in forward.inputs])
+            forward.script.replay(ctx.queue, group.addresses, (block.pointer,))
+            return self._copy_out(ctx, [part.within(block) for part in forward.outputs], to_padded)
+
+        if call.save:
+            saved = rounded_block(ctx, forward.size)
+            return *run_in(saved), saved
+        with Workspace.of(ctx).lend(ctx, forward.size) as block:
+            return run_in(block)
+
+    def _copy_out(self, ctx: Context, packed: list[Buffer], to_padded: Buffer | None) -> list[Buffer]:
+        """New tensors. Those that have a row for each token get the input's shape."""
+        tokens, count = self._input_shape[:-1], self._body.row_outputs
+        outs = [ctx.empty((*tokens, x.shape[1]), x.dtype) for x in packed[:count]]
+        outs += [ctx.empty(x.shape, x.dtype) for x in packed[count:]]
+        sources = [RowSource(x, to_padded if at < count else None) for at, x in enumerate(packed)]
+        ops.copy_rows(ctx, sources, [x.reshape(math.prod(x.shape[:-1]), x.shape[-1]) for x in outs])
+        return outs
+
+    def backward(
+        self, call: Call, inputs: Buffers, saved: Buffers, d_results: Buffers, wanted: Wanted
+    ) -> Buffers:
+        ctx, (_, _, to_packed, to_padded, group) = call.ctx, inputs
+        if group is None or group.layout.items != self._group.layout.items:
+            raise RuntimeError("a parameter's shape, dtype or strides changed between forward and backward")
+        assert ctx.queue is not None
+        backward = self._passes.backward(ctx, tuple(x is not None for x in d_results))
+        given = [
+            (x, to_packed if at < self._body.row_outputs else None) for at, x in enumerate(d_results) if x
+        ]
+        sources = [
+            RowSource(_matrix(ctx, x, part.dtype), index)
+            for (x, index), part in zip(given, backward.d_outputs, strict=True)
+        ]
+        gradients, d_x = ctx.empty((backward.gradients_size,), "uint8"), None
+        with Workspace.of(ctx).lend(ctx, backward.size) as block:
+            ops.copy_rows(ctx, sources, [part.within(block) for part in backward.d_outputs])
+            blocks = saved[0].pointer, block.pointer, gradients.pointer
+            backward.script.replay(ctx.queue, group.addresses, blocks)
+            if backward.d_input:
+                (d_x,) = self._copy_out(ctx, [backward.d_input.within(block)], to_padded)
+        return d_x, None, None, None, Parts(gradients, backward.gradients)

@@ -1,0 +1,51 @@
+"""Indices between a padded batch and its packed rows, and from token ids to the rows of embedding tables."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from bert_parity.kernels.core.buffer import Buffer
+
+LOOKUP_WIDTH = 4
+"""A token's lookups are int32: its word, token type and position, and a zero that fills 16 bytes."""
+
+
+@dataclass(slots=True)
+class MaskIndex:
+    """All int32."""
+
+    offsets: Buffer
+    """[B + 1] cumulative lengths."""
+    to_packed: Buffer
+    """[B * S]: the padded row that each packed row comes from; then -1."""
+    to_padded: Buffer
+    """[B * S]: the packed row that each padded row comes from, or -1."""
+    counts: Buffer
+    """How many entries are kept, are 1, are at most -1000, and are none of 0, 1 and at most -1000.
+
+    `index_tokens` adds how many tokens have an id outside its table, and how many sequences start with
+    padding.
+    """
+
+
+@dataclass(slots=True)
+class RowSource:
+    """Row `i` of a copy is `source[index[i]]`, or without an index `source[i]`."""
+
+    source: Buffer | None
+    index: Buffer | None = None
+    fill: int = 0
+    """64 bits, repeated over each row that the index or the source does not have."""
+
+
+@dataclass(slots=True)
+class TokenIds:
+    """[B, S] integers of any strides. The token types default to 0, and the positions to 0, 1, 2..."""
+
+    words: Buffer
+    types: Buffer | None
+    positions: Buffer | None
+    table_rows: tuple[int, int, int]
+    """Of the word, token type and position tables."""
+    count_after: int | None = None
+    """RoBERTa's default positions: this padding id, plus a running count of the words that are not it."""

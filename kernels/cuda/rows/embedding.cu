@@ -1,0 +1,155 @@
+// Token ids, embedding lookups and their gradients. See ops/embedding.py.
+#include "device/mask_index.cuh"
+
+constexpr int kTables = 3;       // words, token types and positions
+constexpr int kThreads = 128;    // of the kernels that have a warp for each row
+constexpr int kGroupRows = 64;
+
+DEVICE i64 own_row() { return i64(blockIdx.x) * (kThreads / 32) + threadIdx.x / 32; }
+
+struct Ids {
+  const void* data;  // null: the default
+  i64 batch_stride, token_stride;
+  int dtype, table_rows;
+
+  DEVICE i64 at(int sequence, int token) const {
+    const i64 index = sequence * batch_stride + token * token_stride;
+    return dtype == kInt64 ? static_cast<const i64*>(data)[index] : static_cast<const int*>(data)[index];
+  }
+  DEVICE int checked(i64 id) const { return id >= 0 && id < table_rows ? int(id) : -1; }
+};
+
+struct TokenParameters {
+  MaskParameters mask;
+  Ids words, types, positions;
+  int4* lookups;
+  int count_after;  // -1: positions are column numbers
+};
+
+extern "C" __global__ void __launch_bounds__(kWarps * 32) index_tokens(const __grid_constant__ TokenParameters p) {
+  __shared__ int totals[2];  // of bad tokens, and of sequences that start with padding
+  await_earlier_kernels();
+  if (threadIdx.x < 2) totals[threadIdx.x] = 0;
+  index_entries(p.mask);
+  __syncthreads();
+  const int lane = lane_index(), length = p.mask.length;
+  for (int sequence = threadIdx.x / 32; sequence < p.mask.batch; sequence += kWarps) {
+    int bad = 0, counted_before = 0;
+#pragma unroll 4
+    for (int first = 0; first < length; first += 32) {
+      const int token = min(first + lane, length - 1);
+      const i64 word = p.words.at(sequence, token);
+      const u32 counted = __ballot_sync(kAllLanes, word != p.count_after);
+      i64 position = token;
+      if (p.positions.data) position = p.positions.at(sequence, token);
+      else if (p.count_after >= 0) position = p.count_after + (counted >> lane & 1) * (counted_before + __popc(counted << (31 - lane)));
+      counted_before += __popc(counted);
+      const int4 lookup = {p.words.checked(word), p.types.checked(p.types.data ? p.types.at(sequence, token) : 0), p.positions.checked(position), 0};
+      if (first + lane >= length) continue;
+      p.lookups[sequence * length + token] = lookup;
+      bad += (lookup.x | lookup.y | lookup.z) < 0;
+    }
+    if (bad) atomicAdd(totals, bad);
+    if (lane == 0 && length > 0 && p.mask.to_padded[sequence * length] < 0) atomicAdd(totals + 1, 1);
+  }
+  __syncthreads();
+  if (threadIdx.x < 2) p.mask.counts[4 + threadIdx.x] = totals[threadIdx.x];
+}
+
+struct EmbedParameters {
+  const int4* lookups;
+  const Element* tables[kTables];
+  Element* out;
+  int table_rows[kTables];
+  int rows, width;
+};
+
+extern "C" __global__ void __launch_bounds__(kThreads) embed(const __grid_constant__ EmbedParameters p) {
+  await_earlier_kernels();
+  const i64 row = own_row();
+  if (row >= p.rows) return;
+  const int4 lookup = p.lookups[row];
+  const int ids[kTables] = {lookup.x, lookup.y, lookup.z};
+#pragma unroll 2
+  for (int column = lane_index() * kChunk; column < p.width; column += 32 * kChunk) {
+    Floats sums = {};
+#pragma unroll
+    for (int table = 0; table < kTables; ++table) {
+      const bool inside = u32(ids[table]) < u32(p.table_rows[table]);
+      const Floats values = widen(load_chunk(p.tables[table] + i64(ids[table]) * p.width + column, inside ? p.width - column : 0));
+#pragma unroll
+      for (int i = 0; i < kChunk; ++i) sums[i] += inside ? values[i] : __int_as_float(0x7fc00000);
+    }
+    store_chunk(p.out + row * p.width + column, p.width - column, narrow(sums));
+  }
+}
+
+// Rows are summed by id in two steps, in order and without atomics. First each group of kGroupRows rows adds
+// those of one id into the place of the first of them, its leader. Then each row of the result adds its leaders.
+struct SumParameters {
+  const Element* x;
+  const int* ids;
+  float* partials;  // [rows, width], of which only the leaders' rows are written
+  int* leaders;     // [rows]: a leader's id, and -1 for any other row
+  void* out;
+  i64 id_stride;
+  int rows, width, count, out_dtype;
+  int skipped;      // -1: none
+};
+
+// A warp adds the rows of `source` in [first, end) whose id is `id`, and calls store(column, sum) for each column.
+template <class Source, class Store>
+DEVICE void sum_matches(const Source* source, int width, const int* ids, i64 id_stride, int first, int end, int id, Store store) {
+  constexpr int kColumns = 32, kAhead = 4;  // of a lane
+  for (int left = 0; left < width; left += 32 * kColumns) {
+    const int column = left + lane_index();
+    float sums[kColumns] = {};
+    for (int top = first; top < end; top += 32 * kAhead) {
+      u32 matches[kAhead];
+#pragma unroll
+      for (int i = 0; i < kAhead; ++i) {
+        const int row = top + 32 * i + lane_index();
+        matches[i] = __ballot_sync(kAllLanes, row < end && ids[row * id_stride] == id);
+      }
+#pragma unroll
+      for (int i = 0; i < kAhead; ++i) {
+#pragma unroll 1
+        for (u32 rest = matches[i]; rest; rest &= rest - 1) {
+          const Source* row = source + i64(top + 32 * i + __ffs(rest) - 1) * width + column;
+          Source values[kColumns];
+#pragma unroll
+          for (int j = 0; j < kColumns; ++j) values[j] = column + 32 * j < width ? row[32 * j] : Source(0);
+#pragma unroll
+          for (int j = 0; j < kColumns; ++j) {
+            if constexpr (sizeof(Source) == 4) sums[j] += values[j];
+            else sums[j] += widen(values[j]);
+          }
+        }
+      }
+    }
+#pragma unroll
+    for (int j = 0; j < kColumns; ++j)
+      if (column + 32 * j < width) store(column + 32 * j, sums[j]);
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(kThreads) sum_groups(const __grid_constant__ SumParameters p) {
+  await_earlier_kernels();
+  if (own_row() >= p.rows) return;
+  const int row = own_row(), id = p.ids[row * p.id_stride], first = row / kGroupRows * kGroupRows;
+  bool follows = id == p.skipped || id < 0;
+  for (int other = first + lane_index(); other < row; other += 32) follows |= p.ids[other * p.id_stride] == id;
+  follows = __any_sync(kAllLanes, follows);
+  if (lane_index() == 0) p.leaders[row] = follows ? -1 : id;
+  if (follows) return;
+  sum_matches(p.x, p.width, p.ids, p.id_stride, row, min(first + kGroupRows, p.rows), id,
+              [&](int column, float sum) { p.partials[i64(row) * p.width + column] = sum; });
+}
+
+extern "C" __global__ void __launch_bounds__(kThreads) sum_leaders(const __grid_constant__ SumParameters p) {
+  await_earlier_kernels();
+  const i64 id = own_row();
+  if (id >= p.count) return;
+  sum_matches(p.partials, p.width, p.leaders, 1, 0, p.rows, id,
+              [&](int column, float sum) { store_any(p.out, id * p.width + column, p.out_dtype, sum); });
+}

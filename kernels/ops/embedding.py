@@ -1,0 +1,58 @@
+"""From token ids to the sum of their embeddings, and from that sum's gradient to the tables'."""
+
+from __future__ import annotations
+
+from bert_parity.kernels.context import Context
+from bert_parity.kernels.core.buffer import Buffer
+from bert_parity.kernels.core.indices import LOOKUP_WIDTH, MaskIndex, TokenIds
+from bert_parity.kernels.cpu import embedding as cpu
+from bert_parity.kernels.cuda.rows import embedding as cuda
+from bert_parity.kernels.ops.checks import MAX_EXTENT, require, require_device, require_float, require_matrix
+from bert_parity.kernels.ops.packing import empty_index, readable_mask
+
+
+def index_tokens(ctx: Context, ids: TokenIds, mask: Buffer | None) -> tuple[MaskIndex, Buffer]:
+    """`index_mask` of a mask that keeps its non-zeros, and the [B, S, 4] lookups. A bad id becomes -1."""
+    shape = ids.words.shape
+    for name, given in (("word", ids.words), ("token type", ids.types), ("position", ids.positions)):
+        if given:
+            if len(shape) != 2 or given.shape != shape or given.dtype not in ("int32", "int64"):
+                raise ValueError(
+                    f"the {name} ids are {given.dtype} {list(given.shape)}, expected [batch, length] integers"
+                )
+            require_device(ctx, f"a tensor of {name} ids", given)
+    if ids.words.size > MAX_EXTENT or (mask and mask.shape != shape):
+        raise ValueError(f"ids of shape {list(shape)} are too many, or their mask has another shape")
+    mask = mask and readable_mask(ctx, mask)
+    index = empty_index(ctx, shape[0], shape[1], counts=6)
+    lookups = ctx.empty((*shape, LOOKUP_WIDTH), "int32")
+    ctx.run(cpu.index_tokens, cuda.index_tokens, ids, mask, index=index, lookups=lookups)
+    return index, lookups
+
+
+def embed(ctx: Context, lookups: Buffer, words: Buffer, types: Buffer, positions: Buffer) -> Buffer:
+    """The sum of each token's three rows, rounded once. An id outside its table gives NaN."""
+    width = require_matrix(ctx, "the word table", words)[1]
+    for name, table in (("the token type table", types), ("the position table", positions)):
+        require(ctx, name, table, (require_matrix(ctx, name, table)[0], width), words.dtype)
+    require(ctx, "the lookups", lookups, (*lookups.shape[:1], LOOKUP_WIDTH), "int32")
+    out = ctx.empty((lookups.shape[0], width), words.dtype)
+    ctx.run(cpu.embed, cuda.embed, lookups, (words, types, positions), out=out)
+    return out
+
+
+def sum_by_id(
+    ctx: Context, x: Buffer, ids: Buffer, count: int, dtype: str, skipped: int | None = None
+) -> Buffer:
+    """[count, width], whose row `i` is the sum of the rows of `x` that have id `i`: a lookup's gradient.
+
+    `ids` is int32, of any stride. Row `skipped` stays zero. The sums are float32 and in a fixed order.
+    """
+    rows, width = require_matrix(ctx, "the rows", x)
+    if ids.shape != (rows,) or ids.dtype != "int32" or not 0 <= count <= MAX_EXTENT:
+        raise ValueError(f"cannot sum {rows} rows into {count} by ids of {ids.dtype} {list(ids.shape)}")
+    require_device(ctx, "the ids", ids)
+    require_float("the sums", dtype)
+    out = ctx.empty((count, width), dtype)
+    ctx.run(cpu.sum_by_id, cuda.sum_by_id, x, ids, skipped, out=out)
+    return out

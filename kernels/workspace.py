@@ -1,0 +1,51 @@
+"""Scratch memory whose address stays the same from call to call, as a CUDA graph needs."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+
+from bert_parity.kernels.context import Context
+from bert_parity.kernels.core.buffer import Buffer
+
+MOST_WORKSPACES = 4
+MOST_BYTES = 2**28
+_LEAST_BYTES = 2**24
+
+
+def rounded_block(ctx: Context, size: int) -> Buffer:
+    """`size` bytes and up to an eighth more, since few sizes make an allocator repeat its addresses."""
+    grain = 1 << max(size.bit_length() - 4, 0)
+    return ctx.empty((size + -size % grain,), "uint8")
+
+
+class Workspace:
+    """One block of the framework's memory, for the passes on one stream, which use it in turn."""
+
+    def __init__(self) -> None:
+        self._block: Buffer | None = None
+        self._lock = threading.Lock()
+
+    @staticmethod
+    def of(ctx: Context) -> Workspace:
+        assert ctx.queue is not None
+        return _workspace(ctx.empty, ctx.device, ctx.queue.stream)
+
+    @contextmanager
+    def lend(self, ctx: Context, size: int) -> Iterator[Buffer]:
+        """Memory for the work that is queued meanwhile. More than `MOST_BYTES` is not kept afterwards."""
+        if size > MOST_BYTES:
+            yield rounded_block(ctx, size)
+            return
+        with self._lock:
+            if self._block is None or self._block.size < size:
+                self._block = None  # So that the new one can take its place.
+                self._block = ctx.empty((max(_LEAST_BYTES, 1 << (size - 1).bit_length()),), "uint8")
+            yield self._block
+
+
+@functools.lru_cache(maxsize=MOST_WORKSPACES)
+def _workspace(*stream: Hashable) -> Workspace:
+    return Workspace()
