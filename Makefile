@@ -1,7 +1,7 @@
-# make parity | test | bench. Each builds .venv first, unless PYTHON names an environment to use as it is.
+# make parity | test | test-quick | bench. Each builds .venv first, unless PYTHON names an environment to use as it is.
 # ARGS goes to the command: make parity ARGS="--preset mlperf --dtype float16"
 
-.PHONY: parity test bench setup lint imports types pytest pytest-paddle2 test-install link
+.PHONY: parity test test-quick bench setup hooks lint imports types pytest pytest-paddle2 test-install link
 .NOTPARALLEL:
 
 # Evaluated once, by the first recipe that needs it.
@@ -24,6 +24,19 @@ parity: setup
 	"$(PY)" -m bert_parity.parity check --require torch-fused --require paddle-fused --require paddle-static $(ARGS)
 
 test: lint imports types pytest pytest-paddle2
+
+# The tests that cover the most for their time, from every part.
+QUICK = tests/test_docs.py tests/fixtures/test_config.py tests/fixtures/test_matching.py \
+	tests/fixtures/test_checkpoint.py tests/kernels/test_attention.py tests/kernels/test_linear.py \
+	tests/kernels/test_norm.py tests/kernels/test_packing.py tests/encoders/pytorch/test_encoder.py \
+	tests/encoders/pytorch/test_masks.py tests/encoders/paddle/test_dynamic.py tests/parity/test_oracle.py \
+	tests/parity/test_comparison.py tests/parity/test_reports.py tests/parity/test_reference.py
+
+test-quick: lint imports
+	@$(PYTEST) -m "not hub and not gpu" $(QUICK) $(ARGS)
+
+hooks: setup
+	"$(PY)" -m pre_commit install
 
 bench: setup
 	"$(PY)" -m benchmarks $(ARGS)
