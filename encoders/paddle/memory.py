@@ -53,12 +53,17 @@ def current_device() -> int | None:
 def buffer_of(tensor: Any) -> Buffer:
     if not isinstance(tensor, paddle.Tensor):
         raise TypeError(f"expected a paddle.Tensor, not {type(tensor).__name__}")
+    place = tensor.place
+    # A `DataLoader` leaves its batches in pinned memory, and Paddle's own ops copy them to the card.
+    if place.is_cuda_pinned_place() and (card := current_device()) is not None:
+        tensor = tensor._copy_to(place_of(card), True)
+        place = tensor.place
     shape, pointer = tuple(tensor.shape), tensor.data_ptr()
     if not pointer and 0 not in shape:
         raise ValueError(
             f"the tensor {tensor.name} has no memory; was it built lazily and never initialised?"
         )
-    place, device = tensor.place, None
+    device = None
     if place.is_gpu_place():
         device = place.gpu_device_id()
     elif not (place.is_cpu_place() or place.is_cuda_pinned_place()):

@@ -23,6 +23,7 @@ __all__ = [
     "SelfMultiheadAttn",
     "fuse_hugging_face",
     "multi_head_attention",
+    "unfuse_hugging_face",
 ]
 
 register_old_names()
@@ -35,9 +36,19 @@ def fuse_hugging_face(
 ) -> _Model:
     """Make a Hugging Face BERT, RoBERTa or XLM-RoBERTa model run on the fused kernels, in place.
 
-    It keeps its parameters and their names. Padded rows of its outputs become zeros, unless
-    `compute_padding` spends the time to give them their stock values.
+    It keeps its parameters and their names. Whatever in it is not stock keeps running on its own modules,
+    with a notice. Padded rows that the model's own heads do not read become zeros, unless `compute_padding`
+    spends the time to give them their stock values.
     """
-    from bert_parity.encoders.pytorch import huggingface  # the one module that needs `transformers`
+    from bert_parity.encoders.pytorch import huggingface  # the one package that needs `transformers`
 
-    return huggingface.fuse(model, compute_dtype, compute_padding)
+    huggingface.fuse(model, compute_dtype, compute_padding)
+    return model
+
+
+def unfuse_hugging_face(model: _Model) -> _Model:
+    """Give a fused model its stock classes back, in place, as an exporter needs them."""
+    from bert_parity.encoders.pytorch import huggingface
+
+    huggingface.unfuse(model)
+    return model

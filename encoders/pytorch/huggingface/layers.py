@@ -1,0 +1,181 @@
+"""The fused layer and encoder.
+
+Given a `Packed` argument by its model, the encoder packs the batch and hands each layer a `_Step`. Without
+one it is stock's encoder, with stock's tensors and masks, and each layer decides by itself whether the
+kernels can stand in for its modules. That computes padded rows too, which a changed module may read.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from transformers.modeling_outputs import BaseModelOutputWithPastAndCrossAttentions
+
+from bert_parity.encoders.compat import mlperf
+from bert_parity.encoders.layer import packing, stack
+from bert_parity.encoders.layer.stack import Batch, Request
+from bert_parity.encoders.layer.steps import LayerSpec
+from bert_parity.encoders.pytorch.bridge import BRIDGE
+from bert_parity.encoders.pytorch.encoder import compute_dtype_for
+from bert_parity.encoders.pytorch.huggingface import calls, notices, stock
+from bert_parity.encoders.pytorch.huggingface.calls import CannotPack, Packed, Seen
+from bert_parity.encoders.pytorch.huggingface.inspection import StockLayer, inspect_encoder, inspect_layer
+from bert_parity.encoders.pytorch.huggingface.rows import Layout
+from bert_parity.encoders.pytorch.huggingface.snapshot import inspected
+
+# What a hook raises when it meets packed rows, or a `_Step`, where it expects stock's tensors.
+_SHAPE_ERRORS = (IndexError, ValueError, RuntimeError, TypeError, AttributeError, AssertionError)
+
+
+class _Watch:
+    """Finds out whether a layer's hooks only look. One that edits packed rows may mean other rows."""
+
+    def __init__(self, x: torch.Tensor) -> None:
+        self.expected: Seen | None = Seen(x)
+        self.ran = False
+
+    def inside(self, x: torch.Tensor, output: torch.Tensor) -> None:
+        if self.expected is not None and not self.ran:  # else checkpointing is repeating the layer
+            self.expected, self.ran = Seen(output) if self.expected.is_still(x) else None, True
+
+    def only_looked(self, output: Any) -> bool:
+        expected, self.expected = self.expected, None
+        return self.ran and expected is not None and expected.is_still(output)
+
+
+class _Step(NamedTuple):
+    """What a layer gets in place of its mask when the batch is packed."""
+
+    batch: Batch
+    position: int
+    padded: bool
+    """The layer takes and returns [B, S, H], because `transformers` is collecting those."""
+    watch: _Watch | None
+
+
+def _draw_key(layers: list[StockLayer], like: torch.Tensor) -> Any:
+    drops = any(layer.spec.hidden_dropout or layer.spec.attention_dropout for layer in layers)
+    return BRIDGE.dropout_key(like) if drops else None
+
+
+def _apply(
+    layer: StockLayer, weights: list[Any], position: int, x: torch.Tensor, batch: Batch
+) -> torch.Tensor:
+    spec = layer.spec
+    spec = LayerSpec(
+        position, spec.heads, spec.activation, spec.eps, spec.hidden_dropout, spec.attention_dropout
+    )
+    return stack.apply_layer(BRIDGE, spec, mlperf.join_projections(weights, torch.cat), True, x, batch)
+
+
+class FusedLayer(nn.Module):
+    compute_dtype: torch.dtype | str | None = None
+    _index: int = 0
+
+    def forward(
+        self, hidden_states: torch.Tensor, attention_mask: Any = None, *args: Any, **kwargs: Any
+    ) -> Any:
+        layer = inspected(self, inspect_layer)
+        weights = [] if isinstance(layer, str) else layer.weights.fetch()
+        obstacle = layer if isinstance(layer, str) else stock.tensor_obstacle(weights)
+        if isinstance(attention_mask, _Step):
+            if obstacle or isinstance(layer, str):
+                raise CannotPack(f"layer {attention_mask.position} changed during the call: {obstacle}")
+            return _run_packed(layer, weights, hidden_states, attention_mask)
+        if (
+            obstacle
+            or isinstance(layer, str)
+            or calls.layer_call_obstacle(layer.attention, hidden_states, attention_mask, args, kwargs)
+        ):
+            return super().forward(hidden_states, attention_mask, *args, **kwargs)
+        if attention_mask is not None and attention_mask.dtype == torch.bool:
+            attention_mask = torch.where(attention_mask, 0.0, -torch.inf)
+        request = Request("additive", "last", compute_dtype_for(self.compute_dtype, hidden_states))
+        x, batch = stack.arrange(
+            BRIDGE, hidden_states, attention_mask, request, _draw_key([layer], hidden_states)
+        )
+        return stack.restore(BRIDGE, _apply(layer, weights, self._index, x, batch), batch, BRIDGE.dtype(x))
+
+
+def _run_packed(layer: StockLayer, weights: list[Any], hidden: torch.Tensor, step: _Step) -> torch.Tensor:
+    batch, x = step.batch, hidden
+    if step.padded and batch.packing is not None:
+        x = packing.unpad(BRIDGE, x, batch.packing)
+    x = _apply(layer, weights, step.position, x, batch)
+    if step.padded:
+        x = stack.restore(BRIDGE, x, batch, BRIDGE.dtype(hidden))
+    if step.watch is not None:
+        step.watch.inside(hidden, x)
+    return x
+
+
+def _arrange(hidden: torch.Tensor, layout: Layout, dtype: str, key: Any) -> tuple[torch.Tensor, Batch]:
+    if layout.offsets is not None:
+        return stack.arrange(
+            BRIDGE, hidden, layout.offsets.to(hidden.device), Request("offsets", "last", dtype), key
+        )
+    computed, bias = (None if t is None else t.to(hidden.device) for t in (layout.computed, layout.key_bias))
+    x, batch = stack.arrange(BRIDGE, hidden, computed, Request("keep", "last", dtype), key)
+    return x, batch._replace(score_mask=bias)
+
+
+def _run_watched(layer: nn.Module, x: torch.Tensor, step: _Step) -> torch.Tensor:
+    watch = _Watch(x)
+    message = f"a hook on encoder.layer.{step.position} changes its tensors, or needs stock's"
+    try:
+        output = layer(x, step._replace(watch=watch))
+    except _SHAPE_ERRORS as error:
+        raise CannotPack(message, hooks_at_fault=True) from error
+    if not watch.only_looked(output):
+        raise CannotPack(message, hooks_at_fault=True)
+    return output
+
+
+class FusedEncoder(nn.Module):
+    config: Any
+    layer: nn.ModuleList
+    compute_dtype: torch.dtype | str | None = None
+    compute_padding: bool = False
+
+    def forward(
+        self, hidden_states: torch.Tensor, attention_mask: Any = None, *args: Any, **kwargs: Any
+    ) -> Any:
+        if kwargs.get("output_attentions", self.config.output_attentions):
+            raise ValueError(
+                "the fused encoder forms no attention maps; turn output_attentions off, "
+                "or call unfuse_hugging_face"
+            )
+        report, packed = inspected(self, inspect_encoder), kwargs.pop(calls.PACKED, None)
+        if hidden_states.is_cpu:
+            notices.tell(self, notices.ON_A_CPU)
+        obstacle = f"encoder.{report}" if isinstance(report, str) else calls.input_obstacle(hidden_states)
+        if packed is None:
+            if obstacle:
+                notices.tell(self, notices.on_stock_modules(obstacle))
+            return super().forward(hidden_states, attention_mask, *args, **kwargs)
+        if isinstance(report, str) or (obstacle := obstacle or stock.tensor_obstacle(report.weights.fetch())):
+            raise CannotPack(str(obstacle))
+        self._check_untouched(packed, hidden_states, attention_mask, kwargs)
+        dtype = compute_dtype_for(self.compute_dtype, hidden_states)
+        x, batch = _arrange(hidden_states, packed.layout, dtype, _draw_key(report.layers, hidden_states))
+        padded = calls.collects_hidden_states(self.config, kwargs)
+        if padded:
+            x = hidden_states
+        elif batch.packing is not None and any(report.hooks):
+            notices.tell(self, notices.HOOKS_SEE_PACKED_ROWS)
+        for position, layer in enumerate(self.layer):
+            step = _Step(batch, position, padded, None)
+            x = _run_watched(layer, x, step) if report.hooks[position] else layer(x, step)
+        if not padded:
+            x = stack.restore(BRIDGE, x, batch, BRIDGE.dtype(hidden_states))
+        return BaseModelOutputWithPastAndCrossAttentions(last_hidden_state=x)  # type: ignore[arg-type]
+
+    @staticmethod
+    def _check_untouched(packed: Packed, hidden: torch.Tensor, mask: Any, kwargs: dict[str, Any]) -> None:
+        """The layout was worked out before the embeddings and the encoder's own hooks had run."""
+        if hidden.shape[:-1] != packed.shape:
+            raise CannotPack("embeddings changes the batch's shape")
+        if packed.mask is not None and (not packed.mask.is_still(mask) or calls.argument_obstacle(kwargs)):
+            raise CannotPack("a hook on encoder changes its arguments", hooks_at_fault=True)

@@ -1,0 +1,147 @@
+"""One call of a fused base model: on packed rows where that is known to be right, and else as stock's."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from typing import Any
+
+import torch
+
+from bert_parity.encoders.pytorch.bridge import BRIDGE
+from bert_parity.encoders.pytorch.huggingface import calls, heads, notices, rows, stock
+from bert_parity.encoders.pytorch.huggingface.calls import CannotPack, Packed, Seen
+from bert_parity.encoders.pytorch.huggingface.inspection import StockModel, inspect_model
+from bert_parity.encoders.pytorch.huggingface.rows import Layout, Reads
+from bert_parity.encoders.pytorch.huggingface.snapshot import inspected, memory_of
+
+
+@torch.compiler.assume_constant_result
+def _masks_follow_positions(cls: Any) -> bool:
+    """Whether this release of `transformers` keeps flattened samples apart without flash attention."""
+    return _takes_position_ids(cls._create_attention_masks)
+
+
+@functools.cache
+def _takes_position_ids(function: Any) -> bool:
+    return "position_ids" in inspect.signature(function).parameters
+
+
+def _batch_shape(arguments: dict[str, Any]) -> tuple[int, ...] | None:
+    """None for a call that stock is left to refuse."""
+    ids, embedded = arguments.get("input_ids"), arguments.get("inputs_embeds")
+    if isinstance(ids, torch.Tensor) and ids.ndim == 2 and embedded is None:
+        return ids.shape
+    if isinstance(embedded, torch.Tensor) and embedded.ndim == 3 and ids is None:
+        return embedded.shape[:2]
+    return None
+
+
+def _tokens(arguments: dict[str, Any]) -> torch.Tensor | None:
+    """bool [B, S], if the call's mask says which rows are padding."""
+    mask = arguments.get("attention_mask")
+    return mask.bool() if isinstance(mask, torch.Tensor) and mask.shape == _batch_shape(arguments) else None
+
+
+def _unpadded_layout(model: Any, attention: str, arguments: dict[str, Any], shape: Any) -> Layout | None:
+    """A batch with no mask holds several samples in a row wherever stock would see them."""
+    positions: Any = arguments.get("position_ids")
+    boundaries = arguments.get("cu_seq_lens_q")
+    flash = attention.startswith("flash")
+    if not flash and (positions is None or not _masks_follow_positions(type(model))):
+        if boundaries is not None and boundaries.shape[0] > shape[0] + 1:
+            notices.tell(model.encoder, notices.BOUNDARIES_IGNORED)
+        return Layout()
+    if positions is not None and not BRIDGE.can_wait(positions):  # the number of samples is not known
+        return None
+    return Layout(
+        offsets=rows.flash_offsets(arguments, shape) if flash else rows.offsets_at_gaps(positions, shape)
+    )
+
+
+def _obstacle(model: Any, report: StockModel, arguments: dict[str, Any]) -> str | None:
+    for flag in ("is_decoder", "is_causal"):
+        if getattr(model.config, flag, False):
+            return f"config.{flag} is set"
+    obstacle = calls.argument_obstacle(arguments) or stock.mode_obstacle()
+    if obstacle := obstacle or stock.tensor_obstacle(report.weights.fetch()):
+        return obstacle
+    if report.hooks:
+        if torch.compiler.is_compiling() or not BRIDGE.can_wait(next(model.parameters())):
+            return "the encoder has hooks, which cannot be watched inside a graph"
+        return memory_of(model).altering_hooks.get(report.hooks)
+    return None
+
+
+def packed_arguments(model: Any, arguments: dict[str, Any], reads: Reads) -> dict[str, Any] | None:
+    """The arguments on which stock's `forward` builds no S x S mask, and the encoder packs its rows."""
+    report, shape = inspected(model, inspect_model), _batch_shape(arguments)
+    obstacle = report if isinstance(report, str) else _obstacle(model, report, arguments)
+    if obstacle or isinstance(report, str):
+        notices.tell(model.encoder, notices.on_stock_modules(str(obstacle)))
+        return None
+    mask, keep = arguments.get("attention_mask"), _tokens(arguments)
+    if shape is None:
+        return None
+    if mask is None:
+        layout = _unpadded_layout(model, report.attention, arguments, shape)
+        if layout is not None and layout.offsets is not None:
+            mask = torch.ones((1, 1, 1, 1), dtype=torch.bool, device=layout.offsets.device)
+    elif keep is None or (report.attention.startswith("flash") and _may_be_flattened(arguments, shape)):
+        if obstacle := calls.mask_obstacle(report.attention, mask):
+            notices.tell(model.encoder, notices.on_stock_modules(obstacle))
+        return None
+    else:
+        reads = Reads(
+            reads.first or report.reads_first_row, reads.every or report.reads_every_row, reads.labels
+        )
+        layout, mask = rows.padded_layout(keep, reads, report.attention), keep[:, None, None, :]
+    if layout is None:
+        return None
+    if report.hooks and mask is not None:
+        mask = mask.clone()  # a hook may write to it
+    packed = Packed(layout, shape, Seen(mask) if model.encoder._forward_pre_hooks and report.hooks else None)
+    return arguments | {"attention_mask": mask, calls.PACKED: packed}
+
+
+def _may_be_flattened(arguments: dict[str, Any], shape: tuple[int, ...]) -> bool:
+    """Flash attention drops a mask that hides nothing, and then looks for the boundaries of samples."""
+    return arguments.get("cu_seq_lens_q") is not None or (
+        shape[0] == 1 and arguments.get("position_ids") is not None
+    )
+
+
+def _clear_padding(model: Any, output: Any, arguments: dict[str, Any], reads: Reads) -> None:
+    """Zero the padded rows that were computed for the pooler or a changed module, and that no head reads."""
+    keep, hidden = _tokens(arguments), output.last_hidden_state
+    if keep is not None and hidden.shape[:2] == keep.shape and (kept := reads.with_tokens(keep)) is not None:
+        output.last_hidden_state = hidden.masked_fill(~kept.to(hidden.device)[..., None], 0)
+
+
+def run_model(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    forward, reads = model.stock_class.forward, kwargs.pop(calls.READS, None)
+    if not hasattr(model.encoder, "compute_padding"):  # built anew from this class, and so never fused
+        return forward(model, *args, **kwargs)
+    if model.encoder.compute_padding:
+        reads = Reads(every=True)
+    elif reads is None:
+        reads = heads.reads_of_caller(model)
+    arguments = dict(**dict(zip(model.argument_names[: len(args)], args, strict=True)), **kwargs)
+    as_tuple = arguments.get("return_dict", model.config.return_dict) is False
+    arguments["return_dict"] = True
+    output = None
+    if packed := packed_arguments(model, arguments, reads):
+        try:
+            output = forward(model, **packed)
+        except CannotPack as signal:
+            notices.tell(model.encoder, notices.on_stock_modules(signal.obstacle))
+            if signal.hooks_at_fault and isinstance(report := inspected(model, inspect_model), StockModel):
+                memory_of(model).altering_hooks[report.hooks] = signal.obstacle
+        else:
+            layout = packed[calls.PACKED].layout
+            if layout.key_bias is not None:
+                _clear_padding(model, output, arguments, reads)
+    if output is None:
+        output = forward(model, **arguments)
+        _clear_padding(model, output, arguments, reads)
+    return output.to_tuple() if as_tuple else output
