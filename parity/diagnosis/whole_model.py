@@ -27,6 +27,7 @@ Replay = Callable[..., np.ndarray]  # Of an arithmetic, and of keywords that cha
 
 # A replay must leave at most this share of the error, or it may only have nudged it under the allowance.
 _LEFT = 0.25
+_POOLER_ACTIVATIONS = {"identity": "missing", "relu": "ReLU", "tanh": "tanh"}
 
 
 class _Suspect(NamedTuple):
@@ -168,8 +169,10 @@ def _other_ids(
 
 def _pooler_suspects(oracle: Oracle, right: Replay) -> Iterator[_Suspect]:
     weight, bias = (oracle.fixture.outer_weights[f"pooler.{kind}"] for kind in ("weight", "bias"))
-    for words, activation in (("missing", np.positive), ("ReLU", partial(np.maximum, 0))):
-        detail, remedy = f"The pooler's activation is {words}, expected tanh", "Apply tanh in the pooler"
+    expected = oracle.fixture.architecture.pooler_activation
+    for activation, words in _POOLER_ACTIVATIONS.items():
+        detail = f"The pooler's activation is {words}, expected {'tanh' if expected == 'tanh' else 'none'}"
+        remedy = "Apply tanh in the pooler" if expected == "tanh" else "Apply tanh only if pool_act is tanh"
         yield _Suspect("activation", detail, partial(right, activation=activation), remedy)
     transposed = partial(right, weights={"pooler.weight": weight.T})
     yield _Suspect("weight-transposed", "pooler.weight is transposed", transposed)

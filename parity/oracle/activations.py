@@ -46,5 +46,6 @@ ACTIVATIONS = {
     "gelu_tanh": Activation(lambda x, _: x * _tanh_gate(x), _gelu_tanh_slope),
     "relu": Activation(lambda x, _: x * (x > 0), lambda x, arithmetic: arithmetic.step(x)),
     "swish": Activation(lambda x, _: x * _sigmoid(x), _swish_slope),
+    "tanh": Activation(lambda x, _: module_of(x).tanh(x), lambda x, _: 1 - module_of(x).tanh(x) ** 2),
     "identity": Activation(lambda x, _: x, lambda x, _: module_of(x).ones_like(x)),
 }

@@ -1,11 +1,10 @@
 """A whole model's pooler, forward and backward, on the host. The oracle's fixture must have its weights."""
 
-from collections.abc import Callable
-
 import numpy as np
 
 from bert_parity.fixtures.model.parameters import Weights
 from bert_parity.parity.core.tensors import BACKWARD, FORWARD, Key
+from bert_parity.parity.oracle.activations import ACTIVATIONS
 from bert_parity.parity.oracle.arithmetic import Exact
 from bert_parity.parity.oracle.model import Oracle
 
@@ -15,14 +14,17 @@ def pool(
     arithmetic: Exact,
     output: np.ndarray,
     weights: Weights | None = None,
-    activation: Callable[[np.ndarray], np.ndarray] = np.tanh,
+    activation: str | None = None,
 ) -> np.ndarray:
-    """tanh(x W + b) of position 0, for the sequences in which that is a real token."""
+    """activation(x W + b) of position 0, for the sequences in which that is a real token.
+
+    `weights` and `activation` are for the replay of faults.
+    """
     weight, bias = oracle.outer_parameters(oracle.fixture.architecture.pooler, arithmetic, weights)
     x = output[_first_rows(oracle)].astype(arithmetic.dtype)
-    return arithmetic.rounded(
-        activation(arithmetic.rounded(arithmetic.product("pooler", x, weight.T) + bias))
-    )
+    z = arithmetic.rounded(arithmetic.product("pooler", x, weight.T) + bias)
+    function = ACTIVATIONS[activation or oracle.fixture.architecture.pooler_activation]
+    return arithmetic.rounded(function.value(z, arithmetic))
 
 
 def pooler_gradients(
@@ -32,7 +34,8 @@ def pooler_gradients(
     role, first, rounded = oracle.fixture.architecture.pooler, _first_rows(oracle), arithmetic.rounded
     x, pooled = output[first].astype(arithmetic.dtype), pool(oracle, arithmetic, output)
     dy = oracle.given(upstream[oracle.fixture.mask[:, 0] == 1])
-    dz = rounded(dy * rounded(1 - rounded(pooled * pooled)))
+    has_tanh = oracle.fixture.architecture.pooler_activation == "tanh"
+    dz = rounded(dy * rounded(1 - rounded(pooled * pooled))) if has_tanh else dy.astype(x.dtype)
     dx = np.zeros(output.shape, x.dtype)
     dx[first] = arithmetic.product("dx", dz, oracle.outer_parameters(role, arithmetic)[0])
     gradients = {

@@ -12,7 +12,8 @@ from types import ModuleType
 from typing import Any
 
 from bert_parity.fixtures.core.errors import InputError
-from bert_parity.fixtures.model.config import BertConfig, hugging_face_config
+from bert_parity.fixtures.model.config import BertConfig
+from bert_parity.fixtures.model.hugging_face import hugging_face_config
 from bert_parity.fixtures.scenarios.fixture import Fixture
 from bert_parity.parity.runners.calling import argument_names
 from bert_parity.parity.runners.framework import (

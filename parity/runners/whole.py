@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from bert_parity.fixtures.core.errors import InputError, first_line
-from bert_parity.fixtures.io.checkpoint import ROBERTA_TYPES
+from bert_parity.fixtures.model.families import FAMILIES, ROBERTA
 from bert_parity.fixtures.naming.parameter_map import ParameterMap
 from bert_parity.parity.core.outer_inputs import TOKEN_TYPES, embedding_upstream, pooler_upstream, token_types
 from bert_parity.parity.core.probes import with_embeddings
@@ -22,7 +22,8 @@ from bert_parity.parity.runners.rows import Arrangements
 from bert_parity.parity.runners.run import Run
 
 _EMBEDDED = Key(EMBEDDINGS, FORWARD, "embeddings.output")
-_ROBERTAS = "|".join(name.replace("-", "") for name in ROBERTA_TYPES)  # As in the names of their classes.
+# As in the names of their classes.
+_ROBERTAS = "|".join(name.replace("-", "") for name, family in FAMILIES.items() if family is ROBERTA)
 
 
 class _Enough(BaseException):
