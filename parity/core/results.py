@@ -17,12 +17,16 @@ Subject = TypeVar("Subject")
 
 @dataclass(frozen=True)
 class Finding:
-    """One fault. `cause` is None where no known fault explains the difference."""
+    """One fault. `cause` is None where no known fault explains the difference.
+
+    `setting` is the field of the config, and its value, under which it would be no fault.
+    """
 
     key: Key
     cause: str | None
     detail: str
     remedy: str = ""
+    setting: tuple[str, object] | None = None
 
 
 @dataclass(frozen=True)

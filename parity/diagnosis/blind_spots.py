@@ -61,7 +61,7 @@ class Experiment:
         self.false_alarms = {(item.case, item.key) for item in control if not item.passed}
 
     def trials(self, layer: int) -> Iterator[Trial]:
-        under_test = LayerUnderTest(self._oracle.fixture.config)
+        under_test = LayerUnderTest(self._oracle.fixture.config, self._oracle.precision)
         # A fault that the config rules out, such as the other GELU in a ReLU model, has nothing to plant.
         waiting = [
             PlacedFault(cause, fault, (layer,))
@@ -105,13 +105,7 @@ class Experiment:
 
 
 def _planted(oracle: Oracle, faults: Sequence[PlacedFault], backward: bool) -> dict[Key, np.ndarray]:
-    fixture = oracle.fixture
-    sequences = np.flatnonzero(fixture.lengths).tolist()
-    x, dy = (
-        oracle.given(array[sequences]).reshape(-1, array.shape[-1])
-        for array in (fixture.hidden_states, fixture.output_gradient)
-    )
-    stack = Stack.over(oracle, range(oracle.depth), sequences, x, dy if backward else None)
+    stack = Stack.of_batch(oracle, backward)
     with np.errstate(all="ignore"):
         return {
             key: oracle.precision.store(array) for key, array in stack.run(faults, {}, honest=True).items()

@@ -194,7 +194,9 @@ class _Diagnosis:
     def _under_test(self, layer: int) -> LayerUnderTest:
         keys = [key for key in self._trace.keys(INITIAL) if key.layer == layer]
         initial = {key.name: upload(self._trace.read(INITIAL, key), np) for key in keys}
-        return LayerUnderTest(self._oracle.fixture.config, initial, self._without_gradient(layer))
+        return LayerUnderTest(
+            self._oracle.fixture.config, self._oracle.precision, initial, self._without_gradient(layer)
+        )
 
     def _without_gradient(self, layer: int) -> frozenset[str]:
         keys = [key for key in self._trace.keys(CHAIN) if key[:2] == (layer, BACKWARD) and key.is_parameter]

@@ -1,31 +1,47 @@
 """Ways to build a fault into one of the oracle's layers."""
 
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from bert_parity.fixtures.model.architecture import Architecture, Block, Kind
+from bert_parity.fixtures.model.architecture import Architecture, Kind
 from bert_parity.fixtures.model.config import BertConfig
 from bert_parity.fixtures.model.families import architecture_of
+from bert_parity.fixtures.model.precision import FLOAT32, Precision
 from bert_parity.parity.core.arrays import Array
 from bert_parity.parity.core.tensors import FORWARD
+from bert_parity.parity.diagnosis.faulty_layer import FaultyLayer
 from bert_parity.parity.oracle.arithmetic import Exact
-from bert_parity.parity.oracle.layer import Inner, Layer, Saved
+from bert_parity.parity.oracle.layer import Saved
 
-Edit = Callable[[Layer], Layer]
+Edit = Callable[[FaultyLayer], FaultyLayer]
 Rewrite = Callable[[Mapping[str, Array]], dict[str, Array]]  # The weights that change, from all of them.
 
-HIDDEN = -1e30  # Added to a score, it hides the key; unlike -inf it leaves a row of hidden keys finite.
+
+class OtherCall(NamedTuple):
+    """`saved(honest)` is what the layer kept for its backward pass in that call, for all B * S rows."""
+
+    mask: np.ndarray
+    saved: Callable[[bool], Saved]
 
 
 @dataclass(frozen=True)
 class LayerUnderTest:
-    """What the suspected faults depend on. `initial` is what its parameters held before loading, if known."""
+    """What the suspected faults depend on.
+
+    Attributes:
+        initial: What its parameters held before loading, where that is known.
+        unused: The parameters that got no gradient.
+        other_call: The model's call on another batch, before this one's or before its backward pass.
+    """
 
     config: BertConfig
+    precision: Precision = FLOAT32
     initial: Mapping[str, Array] = field(default_factory=dict)
-    unused: frozenset[str] = frozenset()  # The parameters that got no gradient.
+    unused: frozenset[str] = frozenset()
+    other_call: OtherCall | None = None
 
     @property
     def architecture(self) -> Architecture:
@@ -43,6 +59,8 @@ class Fault:
         site: The first tensor that it changes.
         rewrite: For a fault that a weight conversion could make as well, what that does to the weights.
         padded_only: Only sequences with padding have a result that every implementation agrees on.
+        whole_batch: It mixes the sequences, so it cannot be replayed on a few of them.
+        setting: The field of the config, and its value, under which this would be no fault.
     """
 
     detail: str
@@ -51,6 +69,8 @@ class Fault:
     direction: str = FORWARD
     rewrite: Rewrite | None = None
     padded_only: bool = False
+    whole_batch: bool = False
+    setting: tuple[str, object] | None = None
 
 
 @dataclass(frozen=True)
@@ -67,7 +87,7 @@ class FittedFault:
 
 
 def in_weights(detail: str, site: str, rewrite: Rewrite) -> Fault:
-    def edit(layer: Layer) -> Layer:
+    def edit(layer: FaultyLayer) -> FaultyLayer:
         return replace(layer, weights={**layer.weights, **rewrite(layer.weights)})
 
     return Fault(detail, site, edit, rewrite=rewrite)
@@ -76,7 +96,7 @@ def in_weights(detail: str, site: str, rewrite: Rewrite) -> Fault:
 def changed(direction: str, names: Collection[str], change: Callable[[Array], Array]) -> Edit:
     """Pass these tensors through `change`."""
 
-    def edit(layer: Layer) -> Layer:
+    def edit(layer: FaultyLayer) -> FaultyLayer:
         def tap(way: str, name: str, value: Array) -> Array:
             return layer.tap(way, name, change(value) if way == direction and name in names else value)
 
@@ -85,38 +105,13 @@ def changed(direction: str, names: Collection[str], change: Callable[[Array], Ar
     return edit
 
 
-def with_key_bias(real: float, padding: float) -> Edit:
-    def edit(layer: Layer) -> Layer:
-        if layer.key_bias is None:
-            return layer
-        return replace(layer, key_bias=np.where(layer.key_bias == 0, real, padding))
-
-    return edit
+def switched(**switches: Any) -> Edit:
+    """Set some of the layer's fields."""
+    return lambda layer: replace(layer, **switches)
 
 
 def pre_norm(blocks: Collection[str]) -> Edit:
-    def edit(layer: Layer) -> Layer:
-        parts = {item.name: getattr(layer, item.name) for item in fields(layer)}
-        parts["early"] = frozenset({*blocks, *parts.get("early", ())})
-        return PreNormLayer(**parts)
-
-    return edit
-
-
-@dataclass(frozen=True)
-class PreNormLayer(Layer):
-    """x + f(LayerNorm(x)) in the `early` blocks. Forward only.
-
-    A tensor's name says which module it enters or leaves, so "residual" is still the norm's input.
-    """
-
-    early: frozenset[str] = frozenset()
-
-    def block(self, block: Block, inner: Inner, x: Array, saved: Saved) -> Array:
-        if block.name not in self.early:
-            return super().block(block, inner, x, saved)
-        normalised = self.norm(block.norm, x, saved)
-        return self.add(block, saved[block.norm.name], self.branch(block, inner, normalised, saved))
+    return lambda layer: replace(layer, pre_norm=layer.pre_norm.union(blocks))
 
 
 def forward_products(architecture: Architecture) -> dict[str, str]:

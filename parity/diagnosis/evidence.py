@@ -10,8 +10,9 @@ from bert_parity.parity.core.arrays import Array, upload
 from bert_parity.parity.core.comparison import Comparison
 from bert_parity.parity.core.tensors import BACKWARD, FORWARD, UNSEEN, Key
 from bert_parity.parity.core.trace import PADDING, Header, Tensors, layer_gradient, layer_input
-from bert_parity.parity.diagnosis.edits import HIDDEN, Fault
-from bert_parity.parity.oracle.layer import Layer, Masks
+from bert_parity.parity.diagnosis.edits import Fault
+from bert_parity.parity.diagnosis.faulty_layer import FaultyLayer
+from bert_parity.parity.oracle.layer import Masks, Saved
 from bert_parity.parity.oracle.model import Oracle
 from bert_parity.parity.verdict.allowance import expect_in_layer, for_target
 
@@ -29,30 +30,38 @@ class Stack:
     """Consecutive layers of the oracle on some sequences. `real` marks the rows that are not padding."""
 
     oracle: Oracle
-    layers: Mapping[int, Layer]
+    layers: Mapping[int, FaultyLayer]
     x: np.ndarray
     dy: np.ndarray | None
     real: np.ndarray
+
+    @classmethod
+    def of_batch(cls, oracle: Oracle, backward: bool) -> "Stack":
+        """Every layer, on all rows of the fixture's batch."""
+        fixture = oracle.fixture
+        x, dy = (
+            oracle.given(array).reshape(fixture.mask.size, -1)
+            for array in (fixture.hidden_states, fixture.output_gradient)
+        )
+        return cls.over(oracle, range(oracle.depth), range(len(fixture.mask)), x, dy if backward else None)
 
     @classmethod
     def over(
         cls, oracle: Oracle, layers: Sequence[int], sequences: Sequence[int], x: Array, dy: Array | None
     ) -> "Stack":
         """`x` and `dy` have the real rows of these sequences, or all of their rows."""
-        built = {index: oracle.layer(index, sequences) for index in layers}
-        mask = oracle.fixture.mask[list(sequences)] == 1
-        if len(x) != mask.size:
-            return cls(oracle, built, x, dy, np.ones(len(x), bool))
-        padded = {
-            index: replace(
-                layer,
-                lengths=[mask.shape[1]] * len(mask),
-                key_bias=np.where(mask.ravel(), 0.0, HIDDEN),
-                masks=layer.masks and _padded_masks(layer.masks, mask),
-            )
-            for index, layer in built.items()
-        }
-        return cls(oracle, padded, x, dy, mask.ravel())
+        mask = oracle.fixture.mask == 1
+        chosen = mask[list(sequences)]
+        present = np.ones_like(chosen) if len(x) == chosen.size else chosen
+        positions = {int(index): np.flatnonzero(row) for index, row in zip(sequences, present, strict=True)}
+
+        def built(index: int) -> FaultyLayer:
+            layer = oracle.layer(index, sequences)
+            masks = _padded_masks(layer.masks, chosen) if layer.masks and present.all() else layer.masks
+            changes = {"lengths": present.sum(axis=1).tolist(), "masks": masks}
+            return FaultyLayer(**vars(layer) | changes, mask=mask, positions=positions)
+
+        return cls(oracle, {index: built(index) for index in layers}, x, dy, chosen[present])
 
     def run(
         self, faults: Sequence[PlacedFault], forced: Mapping[Key, Array], honest: bool = False
@@ -71,6 +80,13 @@ class Stack:
                 gradient = layer.backward(saved, gradient)
         return results
 
+    def saved_by(self, wanted: int, honest: bool) -> Saved:
+        """What one layer keeps for its backward pass, with no faults."""
+        x = self.x.astype(np.float32 if honest else np.float64)
+        for index in range(wanted + 1):
+            x, saved = self.faulty(index, [], {}, {}, honest).forward(x)
+        return saved
+
     def faulty(
         self,
         index: int,
@@ -78,7 +94,7 @@ class Stack:
         forced: Mapping[Key, Array],
         results: dict[Key, Array],
         honest: bool = False,
-    ) -> Layer:
+    ) -> FaultyLayer:
         """One layer, which puts what it computes into `results`."""
 
         def tap(direction: str, name: str, value: Array) -> Array:
@@ -163,12 +179,14 @@ class Evidence:
     def residual(self, faults: Sequence[PlacedFault], key: Key) -> np.ndarray:
         """What the target has, less what the oracle has with these faults."""
         rows = self._rows(faults, key)
+        return self.seen[key][rows] - self.replayed(faults, key)[rows]
+
+    def replayed(self, faults: Sequence[PlacedFault], key: Key) -> np.ndarray:
+        if key.direction == BACKWARD:
+            return self.stack.run(faults, self.seen)[key]
         results: dict[Key, Array] = {}
-        if key.direction == FORWARD:
-            self.stack.faulty(key.layer, faults, self.seen, results).forward(self._input(key.layer, faults))
-        else:
-            results = self.stack.run(faults, self.seen)
-        return self.seen[key][rows] - results[key][rows]
+        self.stack.faulty(key.layer, faults, self.seen, results).forward(self._input(key.layer, faults))
+        return results[key]
 
     def _input(self, index: int, faults: Sequence[PlacedFault]) -> Array:
         """A layer's input. It is kept unless the last fault, the one on trial, has a part in it."""
@@ -260,6 +278,8 @@ def _padded_masks(masks: Masks, real: np.ndarray) -> Masks:
         return spread
 
     def square(keep: Array, positions: np.ndarray) -> Array:
+        if keep is None:  # An empty sequence.
+            return True
         spread = np.ones((len(keep), len(positions), len(positions)), bool)
         spread[:, np.outer(positions, positions)] = keep.reshape(len(keep), -1)
         return spread

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -103,7 +104,11 @@ class FaultSearch:
             tried = list(self._try_all(key, failing[key][1], partial))
             if found := self._vanishing(key, before, partial, tried):
                 return self._without_redundant(key, found)
-            helping = [item for item in tried if not item.fitted and item.share < _PROGRESS]
+            helping = [
+                item
+                for item in tried
+                if not item.fitted and item.share < _PROGRESS and not KNOWN[item.placed.cause].yields
+            ]
             if not helping or len(partial) + 1 == self._together:
                 break
             partial.append(min(helping, key=lambda item: item.share).placed)
@@ -124,6 +129,7 @@ class FaultSearch:
             return []
         fewest, least = min(entry[:2] for entry in passing)
         best = [placed for left, share, placed in passing if left == fewest and share <= 1.5 * least + 1e-4]
+        best = [placed for placed in best if not KNOWN[placed.cause].yields] or best
         # A wrong cause is worse than none.
         return [*partial, best[0]] if len({placed.cause for placed in best}) == 1 else []
 
@@ -172,14 +178,18 @@ class FaultSearch:
     ) -> tuple[Callable[[PlacedFault], np.ndarray], Callable[[PlacedFault], float]]:
         """What one more fault leaves of the error: as an array, and as a share."""
         sample, faults = evidence.sample or evidence, [*self._accepted, *partial]
-        base = root_mean_square(sample.residual(faults, key))
+
+        @cache
+        def error_before(whole_batch: bool) -> float:
+            return root_mean_square((evidence if whole_batch else sample).residual(faults, key))
 
         def residual(placed: PlacedFault) -> np.ndarray:
-            self._spend(sample, placed, key)
-            return sample.residual([*faults, placed], key)
+            source = evidence if placed.fault.whole_batch else sample
+            self._spend(source, placed, key)
+            return source.residual([*faults, placed], key)
 
         def share(placed: PlacedFault) -> float:
-            left = residual(placed)
+            left, base = residual(placed), error_before(placed.fault.whole_batch)
             if not left.size or not base or not math.isfinite(error := root_mean_square(left)):
                 return math.inf
             return error / base if math.isfinite(base) else 0.0
@@ -209,7 +219,7 @@ class FaultSearch:
 
     def _signature(self, key: Key, comparison: Comparison) -> list[Finding]:
         if comparison.difference and comparison.difference.non_finite:
-            return [non_finite(key)]
+            return self._overflow(key) or [non_finite(key)]
         evidence = next((item for item in self._evidence if item.case != PROBE), None)
         if evidence is None or key not in failing_in([evidence], self._accepted, self._direction):
             return []
@@ -218,11 +228,30 @@ class FaultSearch:
             return _findings_of(dropout, key)
         sample = evidence.sample or evidence
         rounding = signatures.matching_rounding(sample, self._accepted, key, self._roundings(sample, key))
+        rounding = rounding or signatures.matching_rounding(
+            evidence, self._accepted, key, self._roundings(evidence, key, whole_batch=True)
+        )
         return _findings_of(rounding, key) if rounding else []
 
-    def _roundings(self, evidence: Evidence, key: Key) -> Iterator[tuple[PlacedFault, float]]:
+    def _overflow(self, key: Key) -> list[Finding]:
+        """An overflow whose replay is not finite in the very elements in which the target is not."""
+        for layers in self._scopes():
+            for cause in ("softmax-overflow", "norm-overflow"):
+                for fault in KNOWN[cause].suspects(self._suspected[layers[0]]):
+                    assert isinstance(fault, Fault)
+                    placed = PlacedFault(cause, fault, layers)
+                    if self._reaches(placed, key) and any(
+                        signatures.spoils_the_same(evidence, [*self._accepted, placed], key)
+                        for evidence in self._evidence
+                    ):
+                        return _findings_of(placed, key)
+        return []
+
+    def _roundings(
+        self, evidence: Evidence, key: Key, whole_batch: bool = False
+    ) -> Iterator[tuple[PlacedFault, float]]:
         for fault, needed in signatures.rounding_suspects(evidence.stack.oracle.fixture.architecture, key):
-            for layers in self._scopes():
+            for layers in self._scopes() if fault.whole_batch == whole_batch else ():
                 if self._reaches(placed := PlacedFault("reduced-precision", fault, layers), key):
                     self._spend(evidence, placed, key)
                     yield placed, needed
@@ -252,7 +281,8 @@ def _is_restart(key: Key) -> bool:
 def _findings_of(placed: PlacedFault, key: Key) -> list[Finding]:
     fault, remedy = placed.fault, KNOWN[placed.cause].remedy
     return [
-        Finding(_shown_at(fault, layer, key), placed.cause, fault.detail, remedy) for layer in placed.layers
+        Finding(_shown_at(fault, layer, key), placed.cause, fault.detail, remedy, fault.setting)
+        for layer in placed.layers
     ]
 
 

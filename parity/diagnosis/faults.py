@@ -10,9 +10,8 @@ from bert_parity.fixtures.model.architecture import Block
 from bert_parity.fixtures.scenarios import draws
 from bert_parity.parity.core.arrays import Array, keep_mantissa
 from bert_parity.parity.core.tensors import BACKWARD, FORWARD
-from bert_parity.parity.diagnosis import weight_faults
+from bert_parity.parity.diagnosis import attention_faults, overflows, stale_state, weight_faults
 from bert_parity.parity.diagnosis.edits import (
-    HIDDEN,
     Fault,
     FittedFault,
     LayerUnderTest,
@@ -20,9 +19,8 @@ from bert_parity.parity.diagnosis.edits import (
     forward_products,
     narrowed,
     pre_norm,
-    with_key_bias,
 )
-from bert_parity.parity.oracle.layer import Layer
+from bert_parity.parity.diagnosis.faulty_layer import FaultyLayer
 
 USUAL_EPS = (1e-5, 1e-12, 1e-6, 1e-8, 1e-3)
 _ACTIVATION_NAMES = {
@@ -39,13 +37,24 @@ Suspects = Callable[[LayerUnderTest], Iterable[Fault | FittedFault]]
 
 @dataclass(frozen=True)
 class KnownFault:
-    """A diagnosis replays `suspects`, simplest first. `blind-spots` plants `example`, or else the first."""
+    """
+    Attributes:
+        suspects: What a diagnosis replays, simplest first.
+        example: What `blind-spots` plants, if not the first suspect.
+        yields: Where a commoner fault gives the same numbers, that one is named. A weak mask, for one, is
+            an ignored mask once the scores are large enough.
+        needs_scenario: An ordinary batch cannot show it, so `blind-spots` does not plant it.
+    """
 
     remedy: str
     suspects: Suspects
     example: Callable[[LayerUnderTest], Fault] | None = None
+    yields: bool = False
+    needs_scenario: bool = False
 
     def planted(self, under_test: LayerUnderTest) -> Fault | None:
+        if self.needs_scenario:
+            return None
         first = self.example(under_test) if self.example else next(iter(self.suspects(under_test)), None)
         return first.example if isinstance(first, FittedFault) else first
 
@@ -74,6 +83,7 @@ def _eps(under_test: LayerUnderTest) -> Iterator[FittedFault]:
                 eps_detail(eps, expected),
                 blocks[0].norm.writes,
                 lambda layer: replace(layer, eps={**layer.eps, **wrong}),
+                setting=("layer_norm_eps", eps),
             )
 
         yield FittedFault(at, usual, lambda eps: 0 <= eps <= 1)
@@ -85,13 +95,14 @@ def _activations(other_gelu: bool) -> Suspects:
         for name, words in _ACTIVATION_NAMES.items():
             if name != expected and other_gelu == (name.startswith("gelu") and expected.startswith("gelu")):
 
-                def edit(layer: Layer, name: str = name) -> Layer:
+                def edit(layer: FaultyLayer, name: str = name) -> FaultyLayer:
                     return replace(layer, activation=name)
 
                 yield Fault(
                     f"The activation is {words}, expected {_ACTIVATION_NAMES[expected]}",
                     "ffn.activation",
                     edit,
+                    setting=("hidden_act", name),
                 )
 
     return suspects
@@ -121,18 +132,11 @@ def _attention_scale(under_test: LayerUnderTest) -> Iterator[FittedFault]:
     yield FittedFault(at, tuple(reversed(names)), lambda scale: scale > 0.1 / hidden)
 
 
-def _mask(*variants: tuple[str, float, float], padded_only: bool = False) -> Suspects:
-    return lambda _: [
-        Fault(detail, "attention.context", with_key_bias(real, padding), padded_only=padded_only)
-        for detail, real, padding in variants
-    ]
-
-
 def _residual_missing(under_test: LayerUnderTest) -> Iterator[Fault]:
     for blocks in _each_and_both(under_test):
         skips = [block.skip for block in blocks]
 
-        def edit(layer: Layer, skips: Sequence[str] = skips) -> Layer:
+        def edit(layer: FaultyLayer, skips: Sequence[str] = skips) -> FaultyLayer:
             return changed(BACKWARD, skips, np.zeros_like)(changed(FORWARD, skips, np.zeros_like)(layer))
 
         yield Fault(f"The skip connection around the {_names(blocks)} branch is missing", skips[0], edit)
@@ -181,6 +185,10 @@ def _not_replayed(_: LayerUnderTest) -> tuple[()]:
     return ()
 
 
+def _conditional(remedy: str, suspects: Suspects) -> KnownFault:
+    return KnownFault(remedy, suspects, yields=True, needs_scenario=True)
+
+
 KNOWN = {
     "layernorm-eps": KnownFault(
         "Pass config.layer_norm_eps to every LayerNorm; the frameworks' default is 1e-5", _eps
@@ -209,15 +217,13 @@ KNOWN = {
     ),
     "mask-inverted": KnownFault(
         "Hide the positions where the mask is 0; if the model wants true for padding, give --mask padding",
-        _mask(("Attention goes to the padding, and the real tokens are hidden", HIDDEN, 0), padded_only=True),
+        attention_faults.inverted,
     ),
     "mask-added": KnownFault(
         "Add (1 - mask) * -10000 to the scores; if the model wants an additive mask, give --mask additive",
-        _mask(("The 1/0 mask is added to the scores", 1, 0), ("1 - mask is added to the scores", 0, 1)),
+        attention_faults.added,
     ),
-    "mask-ignored": KnownFault(
-        "Pass the mask down to every layer's attention", _mask(("Padding is attended to", 0, 0))
-    ),
+    "mask-ignored": KnownFault("Pass the mask down to every layer's attention", attention_faults.ignored),
     "residual-missing": KnownFault("Add the branch's input to its output before the norm", _residual_missing),
     "bias-missing": KnownFault(
         "Give every Linear and LayerNorm its bias, and load it; beta is the bias", weight_faults.bias_missing
@@ -237,6 +243,34 @@ KNOWN = {
         "Look for a mask value or a sum beyond the dtype's range, 0 * inf, or a division by zero",
         _not_replayed,
         _nan,
+    ),
+    "mask-causal": KnownFault(
+        "An encoder attends both ways: turn off is_causal, and drop the triangular mask",
+        attention_faults.causal,
+        yields=True,
+    ),
+    "swapped-axes": KnownFault(
+        "Split as [B, S, heads, d] and transpose to [B, heads, S, d], and undo both; check batch_first",
+        attention_faults.swapped_axes,
+        yields=True,
+    ),
+    "mask-as-lengths": _conditional(
+        "Hide the positions where the mask is 0, or refuse a mask that is not padded on the right",
+        attention_faults.as_lengths,
+    ),
+    "mask-other-sequence": _conditional(
+        "Broadcast the mask as [B, 1, 1, S]; to flatten it, use repeat_interleave along the batch",
+        attention_faults.of_another_sequence,
+    ),
+    "mask-weak": _conditional("Hide padding with the dtype's lowest number", attention_faults.weak),
+    "softmax-overflow": _conditional(
+        "Scale before the product, subtract each row's largest score, and compute softmax in float32",
+        overflows.in_softmax,
+    ),
+    "norm-overflow": _conditional("Compute LayerNorm's mean and variance in float32", overflows.in_norm),
+    "stale-state": _conditional(
+        "Keep nothing between calls: save tensors for backward by call, and return a new tensor each time",
+        stale_state.in_layer,
     ),
 }
 

@@ -37,6 +37,7 @@ class _Suspect(NamedTuple):
     detail: str
     replay: Replay
     remedy: str = ""
+    setting: tuple[str, object] | None = None
 
 
 def explain_outer(oracle: Oracle, trace: Tensors, failures: Sequence[Comparison]) -> list[Finding]:
@@ -59,12 +60,12 @@ def explain_outer(oracle: Oracle, trace: Tensors, failures: Sequence[Comparison]
     if failure.difference and failure.difference.non_finite:
         return [non_finite(key)]
     error = root_mean_square(seen - right(Exact()))
-    for cause, detail, replay, remedy in suspects:
+    for cause, detail, replay, remedy, setting in suspects:
         left = expect(replay(Exact()), replay(Honest(oracle.precision)), oracle.precision).compare(
             CHAIN, key, seen
         )
         if left.passed and left.error <= _LEFT * error:
-            return [Finding(key, cause, detail, remedy or (KNOWN[cause].remedy if cause else ""))]
+            return [Finding(key, cause, detail, remedy or (KNOWN[cause].remedy if cause else ""), setting)]
     return [Finding(key, None, UNEXPLAINED)]
 
 
@@ -130,7 +131,7 @@ def _embedding_suspects(
     gain, bias = oracle.fixture.outer_weights["embeddings.norm.weight"], "embeddings.norm.bias"
     for eps in _eps_values(oracle, right, seen):
         detail = eps_detail(eps, oracle.fixture.config.layer_norm_eps)
-        yield _Suspect("layernorm-eps", detail, partial(right, eps=eps))
+        yield _Suspect("layernorm-eps", detail, partial(right, eps=eps), setting=("layer_norm_eps", eps))
     for words, value in (("is left out", 0 * gain), ("holds the norm's weight", gain)):
         yield _Suspect("bias-missing", f"{bias} {words}", partial(right, weights={bias: value}))
     for detail, remedy, other in _other_ids(oracle, ids, case):

@@ -44,7 +44,6 @@ class Layer:
         lengths: The rows of each sequence.
         eps: Of each norm, by its role's name.
         scale: The factor on attention scores.
-        key_bias: For each row, what is added to the scores that it gets as a key.
     """
 
     architecture: Architecture
@@ -54,7 +53,6 @@ class Layer:
     activation: str
     eps: Mapping[str, float]
     scale: float
-    key_bias: Array | None = None
     masks: Masks | None = None
     arithmetic: Exact = field(default_factory=Exact)
     tap: Tap = untapped
@@ -81,7 +79,7 @@ class Layer:
     def attend(self, q: Array, k: Array, v: Array) -> Array:
         context = module_of(v).empty_like(v)
         for sequence, rows in self._sequences():
-            weights = self._drop_attention(sequence, self._probabilities(self._scores(q, k, rows), rows))
+            weights = self._drop_attention(sequence, self.softmax(self._scores(q, k, rows), sequence))
             context[rows] = self._join(self.arithmetic.product("context", weights, self._split(v[rows])))
         return context
 
@@ -90,9 +88,11 @@ class Layer:
 
     def norm(self, role: Role, x: Array, saved: Saved) -> Array:
         saved[role.name] = x = self._tap_value(role.reads, x)
-        unit, _ = standardise(x, self.eps[role.name])
-        y = self.arithmetic.rounded(unit * self.weights[role.weight] + self.weights[role.bias])
-        return self._tap_value(role.writes, y)
+        y = self.standardised(role, x) * self.weights[role.weight] + self.weights[role.bias]
+        return self._tap_value(role.writes, self.arithmetic.rounded(y))
+
+    def standardised(self, role: Role, x: Array) -> Array:
+        return standardise(x, self.eps[role.name])[0]
 
     def _dense(self, role: Role, x: Array, saved: Saved) -> Array:
         saved[role.name] = x
@@ -106,9 +106,8 @@ class Layer:
         )
         return self.arithmetic.rounded(products * self.scale)
 
-    def _probabilities(self, scores: Array, rows: slice) -> Array:
-        if self.key_bias is not None:
-            scores = scores + self.key_bias[rows].astype(scores.dtype)
+    def softmax(self, scores: Array, sequence: int) -> Array:
+        """Over the keys. No mask is needed, since a sequence has only its real rows."""
         powers = module_of(scores).exp(scores - scores.max(axis=-1, keepdims=True))
         return self.arithmetic.rounded(powers / powers.sum(axis=-1, keepdims=True))
 
@@ -136,7 +135,7 @@ class Layer:
         dq, dk, dv = (module_of(dcontext).empty_like(dcontext) for _ in range(3))
         for sequence, rows in self._sequences():
             scores, dout = self._scores(q, k, rows), self._split(dcontext[rows])
-            p = self.arithmetic.rebuilt(self._probabilities(scores, rows), scores, dout.shape[-1])
+            p = self.arithmetic.rebuilt(self.softmax(scores, sequence), scores, dout.shape[-1])
             dv[rows] = self._join(product("dv", self._drop_attention(sequence, p).swapaxes(1, 2), dout))
             dp = self._drop_attention(sequence, product("dp", dout, self._split(v[rows]).swapaxes(1, 2)))
             # Softmax's Jacobian needs the row sums of P * dP, which are those of O * dO.

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from types import ModuleType
+from typing import TypeVar
 
 import numpy as np
 
@@ -15,6 +16,8 @@ from bert_parity.kernels.core import dropout
 from bert_parity.parity.core.arrays import Array, round_to, upload
 from bert_parity.parity.oracle.arithmetic import Exact, Honest
 from bert_parity.parity.oracle.layer import Layer, Masks
+
+AnyLayer = TypeVar("AnyLayer", bound=Layer)
 
 
 @dataclass(frozen=True)
@@ -65,7 +68,7 @@ class Oracle:
             masks=self._masks(index, lengths) if self.dropout else None,
         )
 
-    def honest(self, layer: Layer) -> Layer:
+    def honest(self, layer: AnyLayer) -> AnyLayer:
         """The same layer, computed as a correct implementation in the tested dtype might."""
         weights = {name: array.astype(np.float32) for name, array in layer.weights.items()}
         return replace(layer, weights=weights, arithmetic=Honest(self.precision))

@@ -42,9 +42,11 @@ LISTED = {
     "gradient-input": ("gradient-scale", None),
     "gradient-weight": ("gradient-scale", "ffn_in.weight"),
     "nan": ("non-finite", "attention.context"),
+    "causal": ("mask-causal", "attention.context"),
+    "softmax-over-queries": ("swapped-axes", "attention.context"),
 }
 UNLISTED = (
-    "causal",
+    "window",
     "unbiased-variance",
     "eps-outside-root",
     "rms-norm",
@@ -52,7 +54,6 @@ UNLISTED = (
     "quick-gelu",
     "weak-residual",
     "bias-twice",
-    "softmax-over-queries",
     "rolled-heads",
     "one-token",
     "faint-noise",
@@ -194,6 +195,7 @@ def port(framework="torch", faults=None, style="modules"):
                     "mask-added": keep,
                     "mask-ignored": keep * 0,
                     "nan": (1 - keep) * -np.inf,
+                    "window": (1 - keep * np.tri(keep.shape[-1], k=4)) * -1e4,
                     "causal": (1 - keep * np.tri(keep.shape[-1])) * -1e4,
                 }
             return ops.array(

@@ -144,7 +144,9 @@ def test_a_sweep_reports_each_seed(cli):
 @pytest.mark.parametrize("dtype", PRECISIONS)
 def test_the_faults_that_a_pass_disclaims_are_those_that_slip_through(cli, dtype):
     run = cli("blind-spots", "--dtype", dtype, "--json", "result.json")
-    assert [fault["cause"] for fault in run.data["faults"]] == list(KNOWN)
+    assert [fault["cause"] for fault in run.data["faults"]] == [
+        cause for cause in KNOWN if not KNOWN[cause].needs_scenario
+    ]
     assert (run.status, tuple(run.data["missed"])) == (int(dtype != "float32"), BLIND[dtype])
 
 

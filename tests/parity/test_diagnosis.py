@@ -22,7 +22,9 @@ def causes(result):
 
 
 def test_every_known_fault_is_planted_here():
-    assert {cause for cause, _ in LISTED.values()} == KNOWN.keys()
+    assert {cause for cause, _ in LISTED.values()} == {
+        cause for cause, known in KNOWN.items() if not known.needs_scenario
+    }
 
 
 @pytest.mark.parametrize("fault", LISTED)
@@ -54,7 +56,7 @@ def test_a_fault_is_placed_however_little_the_port_shows(style, fault, small):
 
 @pytest.mark.parametrize("style", ["flat", "functions-only"])
 def test_an_unlisted_fault_is_placed_though_no_layer_is_called(framework, style, small):
-    assert causes(diagnosed(framework, {1: "causal"}, small, style)) == [(1, None)]
+    assert causes(diagnosed(framework, {1: "window"}, small, style)) == [(1, None)]
 
 
 @pytest.mark.parametrize(
@@ -74,7 +76,7 @@ def test_the_fitted_value_is_given(fault, words, small):
 
 @pytest.mark.parametrize(
     ("first", "second"),
-    [("nan", "tanh"), ("no-scale", "eps-both"), ("causal", "relu"), ("dropout", "gradient-weight")],
+    [("nan", "tanh"), ("no-scale", "eps-both"), ("window", "relu"), ("dropout", "gradient-weight")],
 )
 def test_two_separate_faults_are_both_found(first, second, small):
     result = diagnosed("torch", {0: first, 2: second}, small)
@@ -197,7 +199,7 @@ def test_a_given_tolerance_replaces_the_measured_one(small):
 @pytest.mark.parametrize(
     ("layer", "fault", "cause"),
     [
-        (0, "causal", None),
+        (0, "window", None),
         (1, "quick-gelu", None),
         (2, "rolled-heads", None),
         (0, "dropout", "dropout-active"),
