@@ -10,6 +10,7 @@ from bert_parity.encoders.layer.stack import Convention
 from bert_parity.encoders.layer.steps import LayerSpec, LayerWeights
 from bert_parity.fixtures.core.errors import InputError
 from bert_parity.fixtures.model.config import BertConfig, resolve_config
+from bert_parity.fixtures.model.families import architecture_of
 from bert_parity.kernels.ops.attention import MAX_HEAD_SIZE
 
 FLAGS = (
@@ -104,6 +105,8 @@ class Blueprint:
 def _read(config: Any) -> tuple[BertConfig, frozenset[str], bool]:
     """The checked config, the flags that are on, and whether any is attached at all."""
     resolved = resolve_config(config)
+    if beyond := architecture_of(resolved).beyond_bert:
+        raise InputError(f"the fused encoder does not implement {beyond[0]}. Use a model with BERT's layers.")
     if (size := resolved.hidden_size // resolved.num_attention_heads) > MAX_HEAD_SIZE:
         raise InputError(f"heads of {size} elements exceed the limit of {MAX_HEAD_SIZE}. Use more heads.")
     fields = config if isinstance(config, dict) else vars(config)

@@ -8,6 +8,7 @@ from typing import TypeVar
 
 import numpy as np
 
+from bert_parity.fixtures.core.errors import InputError
 from bert_parity.fixtures.model.architecture import Role
 from bert_parity.fixtures.model.parameters import Weights
 from bert_parity.fixtures.model.precision import FLOAT32, Precision
@@ -56,6 +57,8 @@ class Oracle:
         config, all_lengths = self.fixture.config, self.fixture.lengths
         chosen = range(len(all_lengths)) if sequences is None else sequences
         lengths = {int(sequence): int(all_lengths[sequence]) for sequence in chosen}
+        if beyond := self.fixture.architecture.beyond_bert:
+            raise InputError(f"{self.fixture.source}: the oracle does not have {beyond[0]}.")
         architecture, weights = self.fixture.architecture, self.fixture.layer_weights(index)
         return Layer(
             architecture,
