@@ -45,9 +45,11 @@ def _encoder_body(
     return Body(layers, width, output_dtype, every_layer=request.outputs == "all")
 
 
-def _with_spare_rows(index: Packing) -> Packing:
-    """Few row counts need few scripts. Spare rows up to the bucket change no bit."""
-    return index._replace(tokens=index.tokens and min(bucket(index.tokens), index.to_packed.shape[0]))
+def _with_spare_rows(index: Packing, replay: Replay | None) -> Packing:
+    """Few row counts need few scripts."""
+    if not (index.tokens and replay and replay.takes_spare_rows(index.tokens)):
+        return index
+    return index._replace(tokens=min(bucket(index.tokens), index.to_packed.shape[0]))
 
 
 def encode(
@@ -72,7 +74,7 @@ def encode(
         tokens = index.tokens or 0 if index else math.prod(hidden.shape[:-1])
         if replay.pays(tokens, padded=index is not None):
             return list(replay.run(hidden, reading.offsets, index, key))
-        reading = reading._replace(packing=index and _with_spare_rows(index))
+        reading = reading._replace(packing=index and _with_spare_rows(index, replay))
     x, batch = stack.arrange_by(bridge, hidden, reading, request, key)
     return stack.run_layers(bridge, layers, x, batch, request.outputs)
 
@@ -117,7 +119,7 @@ def encode_tokens(
     index = Packing(*indices, tokens)  # type: ignore[call-arg]
     if replay and replay.pays(tokens, padded=True):
         return replay.run(lookups, None, index, key)
-    index = _with_spare_rows(index) if replay else index
+    index = _with_spare_rows(index, replay)
     outputs = body.run(bridge, packing.unpad(bridge, lookups, index), index.offsets, parameters, key)
     count = body.row_outputs
     return [*(packing.pad(bridge, x, index) for x in outputs[:count]), *outputs[count:]]

@@ -19,11 +19,12 @@ from bert_parity.encoders.model.body import Body
 from bert_parity.encoders.model.passes import Passes, Signature, passes_for
 from bert_parity.encoders.recording import is_recording
 from bert_parity.kernels import ops
-from bert_parity.kernels.backends import replay_is_on
+from bert_parity.kernels.backends import backend_name, replay_is_on
 from bert_parity.kernels.context import Context
 from bert_parity.kernels.core.buffer import Buffer
 from bert_parity.kernels.core.indices import RowSource
 from bert_parity.kernels.core.sequences import bucket
+from bert_parity.kernels.cuda.gemm.library import MOST_OWN_ROWS
 from bert_parity.kernels.workspace import Workspace, rounded_block
 
 # Limits on tokens x width. Beyond the first, which also counts each layer whose tensors are kept, a block
@@ -52,7 +53,13 @@ class Replay(NamedTuple):
         group = bridge.parameter_group(parameters)
         return group and Replay(bridge, body, parameters, group, bridge.wanted([x, *parameters]))
 
+    def takes_spare_rows(self, tokens: int) -> bool:
+        """Whether rows up to the bucket change no bit. Off Hopper, cuBLASLt orders sums by their size."""
+        return tokens <= MOST_OWN_ROWS or backend_name(self.group.device) == "cuda-hopper"
+
     def pays(self, tokens: int, padded: bool) -> bool:
+        if not self.takes_spare_rows(tokens):
+            return False
         body = self.body
         elements, kept = tokens * body.width, len(body.layers) if self.wanted or body.every_layer else 1
         return 0 < elements * kept <= _MOST_ELEMENTS and (padded or elements <= _MOST_UNPADDED_ELEMENTS)

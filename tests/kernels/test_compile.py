@@ -13,6 +13,7 @@ from bert_parity.kernels.core.buffer import Buffer, split_heads
 from bert_parity.kernels.core.dropout import Dropout
 from bert_parity.kernels.core.epilogue import ACTIVATIONS
 from bert_parity.kernels.core.indices import TokenIds
+from bert_parity.kernels.cuda.gemm import cublas
 from bert_parity.kernels.cuda.launch import compiler, runtime, tensor_map
 from bert_parity.kernels.cuda.launch.jobs import jobs_struct
 from bert_parity.kernels.cuda.launch.structs import INT, POINTER, struct
@@ -41,6 +42,8 @@ def kernels_of(monkeypatch):
         monkeypatch.setattr(context, "backend_name", lambda _: "cuda-hopper" if hopper else "cuda-portable")
         monkeypatch.setattr(runtime, "card", lambda _: runtime.Card(90 if hopper else 80, 132))
         monkeypatch.setattr(runtime.Queue, "launch", launch)
+        monkeypatch.setattr(runtime.Queue, "launch_all", lambda *_: None)
+        monkeypatch.setattr(cublas, "is_installed", lambda: True)
         monkeypatch.setattr(runtime.Queue, "prepare", lambda _, *kernels: launched.update(kernels))
         monkeypatch.setattr(tensor_map, "_encode", lambda *_: bytes(tensor_map.MAP_BYTES))
         workload(context.Context(nothing, 0))

@@ -4,7 +4,7 @@ from scipy.special import erf, expit
 
 from bert_parity.kernels import ops
 from bert_parity.kernels.core.dropout import Dropout
-from bert_parity.kernels.cuda.gemm import product_hopper
+from bert_parity.kernels.cuda.gemm import library, product_hopper
 
 FUNCTIONS = {
     "gelu_erf": lambda x: x / 2 * (1 + erf(x / np.sqrt(2))),
@@ -138,9 +138,10 @@ def test_every_tiling_gives_the_same_bits(gpu_rig, monkeypatch, activation, rate
     rig.assert_close(back, product * slope(activation, skip64) if activation else product + skip64, 3)
 
 
-def test_weight_layouts_give_the_same_bits(rig, dtype):
-    (x, _), (weight, weight64) = rig.normal(dtype, 700, 136), rig.normal(dtype, 72, 136)
-    d_out, _ = rig.normal(dtype, 700, 72)
+@pytest.mark.parametrize("rows", [700, library.MOST_OWN_ROWS + 1])
+def test_weight_layouts_give_the_same_bits(rig, dtype, rows):
+    (x, _), (weight, weight64) = rig.normal(dtype, rows, 136), rig.normal(dtype, 72, 136)
+    d_out, _ = rig.normal(dtype, rows, 72)
     flipped = rig.put(weight64.T, dtype)
     assert rig.bits(ops.linear(rig.ctx, x, weight)[0]) == rig.bits(
         ops.linear(rig.ctx, x, flipped, transposed=True)[0]
@@ -152,7 +153,7 @@ def test_weight_layouts_give_the_same_bits(rig, dtype):
     np.testing.assert_array_equal(rig.get(plain), rig.get(other).T)
 
 
-@pytest.mark.parametrize("rows", [100, 3000])
+@pytest.mark.parametrize("rows", [100, 3000, library.MOST_OWN_ROWS + 1])
 def test_master_weights_get_unrounded_gradients(rig, rows):
     (x, x64), (d_out, d_out64) = rig.normal("float16", rows, 40), rig.normal("float16", rows, 24)
     d_weight, d_bias = ops.linear_weight_gradient(rig.ctx, d_out, x, dtype="float32")

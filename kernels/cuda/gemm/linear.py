@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from bert_parity.kernels.core.buffer import Buffer
 from bert_parity.kernels.core.epilogue import Epilogue
-from bert_parity.kernels.cuda.gemm import product_hopper
+from bert_parity.kernels.cuda.gemm import library, product_hopper
 from bert_parity.kernels.cuda.launch.arguments import (
     CHUNK,
     EPILOGUE,
@@ -59,14 +59,25 @@ def product(
         product_hopper.launch(queue, macros, a, b, bias, packed)
         return
     kernel = portable_kernel(program("product_portable", _PORTABLE, **macros), "product", a.dtype)
+    # The library adds a residual itself. Any other step takes a second pass over the result.
+    later = [_elementwise_kernel(out, epilogue)] if epilogue.activation or epilogue.dropout else []
+    if library.serves(queue, rows, (a.dtype,), aligned, kernel, *later):
+        sums = preactivation or out
+        library.product(queue, a, b, transpose_b, bias, None if later else epilogue.residual, sums)
+        if later:
+            elementwise(queue, sums, epilogue, out=out)
+        return
     parameters = _PORTABLE(epilogue=packed, a=a.pointer, b=b.pointer, bias=address(bias), depth=depth)
     queue.launch(kernel, ceil_div(rows, PORTABLE_TILE) * ceil_div(columns, PORTABLE_TILE), parameters)
 
 
+def _elementwise_kernel(out: Buffer, epilogue: Epilogue) -> Kernel:
+    macros = element_macros(out.dtype, out.shape[1] % CHUNK == 0) | epilogue_macros(epilogue)
+    return Kernel(program("elementwise", _ELEMENTWISE, **macros), "elementwise", 256)
+
+
 def elementwise(queue: Queue, x: Buffer, epilogue: Epilogue, *, out: Buffer) -> None:
-    rows, columns = out.shape
-    macros = element_macros(x.dtype, columns % CHUNK == 0) | epilogue_macros(epilogue)
-    kernel = Kernel(program("elementwise", _ELEMENTWISE, **macros), "elementwise", 256)
+    (rows, columns), kernel = out.shape, _elementwise_kernel(out, epilogue)
     warps = ceil_div(rows, 2) * ceil_div(columns, 32 * CHUNK)
     blocks = ceil_div(32 * warps, kernel.threads)
     queue.launch(kernel, blocks, _ELEMENTWISE(epilogue=pack_epilogue(epilogue, out), x=x.pointer))

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from bert_parity.kernels.core.buffer import Buffer
 from bert_parity.kernels.core.sequences import bucket
-from bert_parity.kernels.cuda.gemm import linear
+from bert_parity.kernels.cuda.gemm import library, linear
 from bert_parity.kernels.cuda.launch.arguments import CHUNK, DTYPE_CODES, ceil_div, element_macros
 from bert_parity.kernels.cuda.launch.compiler import program
 from bert_parity.kernels.cuda.launch.runtime import Kernel, Queue
@@ -95,6 +95,9 @@ def _launch_portable(queue: Queue, layer: _Layer) -> None:
     splits = _splits(tiles, layer.tokens, 2 * queue.card.processors)
     source = program("weight_gradient_portable", _PORTABLE, **element_macros(dtype, layer.aligned))
     kernel = linear.portable_kernel(source, "weight_gradient", dtype)
+    if library.serves(queue, layer.x.shape[0], (dtype, layer.d_weight.dtype), layer.aligned, kernel):
+        library.weight_gradient(queue, *layer)
+        return
     sums: list[tuple[Buffer, Buffer]] = []
     shares = ceil_div(layer.x.shape[1], linear.PORTABLE_TILE)
     result = layer.pack(queue, splits, shares, sums)

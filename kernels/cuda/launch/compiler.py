@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
 import hashlib
 import os
@@ -12,9 +13,12 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from bert_parity.kernels.cuda.launch import libraries
 from bert_parity.kernels.cuda.launch.structs import StructType, layout_assertions
 
 SOURCES = Path(__file__).parents[1]
+FIRST_FOR_HOPPER = 12, 9
+"""Earlier versions of NVRTC serialise the `wgmma` instructions of the products (ptxas's note C7515)."""
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
 
@@ -37,19 +41,16 @@ def program(file: str, *structs: StructType, **macros: int) -> Program:
     return Program(file, structs, tuple(macros.items()))
 
 
-def _nvrtc(function: str, *arguments: Any) -> Any:
-    from cuda.bindings import nvrtc
-
-    status, *results = getattr(nvrtc, function)(*arguments)
-    if status:
-        raise RuntimeError(f"{function} failed: {status!r}")
-    return results[0] if len(results) == 1 else results
+def _nvrtc(function: str, *arguments: Any) -> None:
+    libraries.call("nvrtc", f"nvrtc{function}", *arguments)
 
 
-def _read(handle: Any, what: str) -> bytes:
-    data = bytearray(_nvrtc(f"nvrtcGet{what}Size", handle))
-    _nvrtc(f"nvrtcGet{what}", handle, data)
-    return bytes(data)
+def _read(handle: ctypes.c_void_p, what: str) -> bytes:
+    size = ctypes.c_size_t()
+    _nvrtc(f"Get{what}Size", handle, ctypes.byref(size))
+    data = ctypes.create_string_buffer(size.value)
+    _nvrtc(f"Get{what}", handle, data)
+    return data.raw
 
 
 def compile_program(source: Program, architecture: str) -> tuple[bytes, str]:
@@ -58,22 +59,24 @@ def compile_program(source: Program, architecture: str) -> tuple[bytes, str]:
     options += [f"-D{name}={int(value)}" for name, value in source.macros]
     if nvrtc_version() >= (12, 9):
         options.append("--no-cache")  # We keep our own, and an entry of the driver's has no report.
-    handle = _nvrtc("nvrtcCreateProgram", source.text(), source.path.name.encode(), 0, [], [])
+    handle, encoded = ctypes.c_void_p(), (ctypes.c_char_p * len(options))(*map(os.fsencode, options))
+    _nvrtc("CreateProgram", ctypes.byref(handle), source.text(), source.path.name.encode(), 0, None, None)
     try:
         try:
-            _nvrtc("nvrtcCompileProgram", handle, len(options), [os.fsencode(option) for option in options])
+            _nvrtc("CompileProgram", handle, len(encoded), encoded)
         except RuntimeError as error:
             log = _read(handle, "ProgramLog").rstrip(b"\0").decode()
             raise RuntimeError(f"{source} does not compile for {architecture}:\n{log}") from error
         return _read(handle, "CUBIN"), _read(handle, "ProgramLog").rstrip(b"\0").decode()
     finally:
-        _nvrtc("nvrtcDestroyProgram", handle)
+        _nvrtc("DestroyProgram", ctypes.byref(handle))
 
 
 @functools.cache
 def nvrtc_version() -> tuple[int, int]:
-    major, minor = _nvrtc("nvrtcVersion")
-    return major, minor
+    major, minor = ctypes.c_int(), ctypes.c_int()
+    _nvrtc("Version", ctypes.byref(major), ctypes.byref(minor))
+    return major.value, minor.value
 
 
 @functools.cache

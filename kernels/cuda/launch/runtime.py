@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import tempfile
+import warnings
 from collections.abc import Callable, Iterable, Sequence
 from ctypes import Structure
 from pathlib import Path
@@ -12,14 +13,20 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bert_parity.kernels.core.buffer import Buffer
-from bert_parity.kernels.cuda.launch import compiler
+from bert_parity.kernels.cuda.launch import compiler, libraries
 from bert_parity.kernels.cuda.launch.compiler import Program
 from bert_parity.kernels.cuda.launch.early_launch import FIRST_DRIVER, EarlyKernel
 
 Allocator = Callable[[tuple[int, ...], str], Buffer]
+Launcher = Callable[[int, bytes, int], None]
+"""Queues work, given a count of blocks, the struct of its arguments and a stream."""
 
 _COPY_ANY_DIRECTION = 4  # cudaMemcpyDefault
 _WIDEST_ALIGNMENT = 64
+_OLD_COMPILER = (
+    "NVRTC {}.{} makes Hopper's tensor-core instructions wait for each other, which slows the products; "
+    "pip install --upgrade 'nvidia-cuda-nvrtc-cu12>=12.9'"
+)
 
 
 class Kernel(NamedTuple):
@@ -88,7 +95,8 @@ def cuda_problem() -> str | None:
     """Why the CUDA kernels cannot run in this process, or None if they can."""
     try:
         card(current_device())
-        compiler.nvrtc_version()
+        if (major := compiler.nvrtc_version()[0]) > (limit := libraries.driver_major() or major):
+            return f"NVRTC {major} is too new for a CUDA {limit} driver; install bert-parity[cuda{limit}]"
     except ImportError as error:
         return f"{error.name or error} cannot be imported; install bert-parity[cuda12] or bert-parity[cuda13]"
     except RuntimeError as error:
@@ -118,6 +126,8 @@ _modules: dict[tuple[Program, int], Any] = {}
 
 def load_programs(sources: Sequence[Program], device: int) -> None:
     """Make each a cupy.RawModule from our own cubin: CuPy's compiler would flush denormals to zero."""
+    if card(device).is_hopper and compiler.nvrtc_version() < compiler.FIRST_FOR_HOPPER:
+        warnings.warn(_OLD_COMPILER.format(*compiler.nvrtc_version()), stacklevel=1)
     cubins = compiler.cached_cubins(sources, card(device).architecture)
     with on_device(device), tempfile.TemporaryDirectory() as scratch:
         for index, (source, cubin) in enumerate(zip(sources, cubins, strict=True)):
@@ -135,8 +145,9 @@ def load_kernels(kernels: Iterable[Kernel], device: int) -> None:
 
 
 @functools.cache
-def _launcher(kernel: Kernel, device: int) -> Callable[[int, bytes, int], None]:
-    """What launches the kernel, given its count of blocks, its struct and a stream."""
+def _launcher(kernel: Kernel | Launcher, device: int) -> Launcher:
+    if not isinstance(kernel, Kernel):
+        return kernel
     limit = _cupy().cuda.Device(device).attributes["MaxSharedMemoryPerBlockOptin"]
     if kernel.shared > limit:
         raise RuntimeError(
@@ -167,7 +178,8 @@ def _launcher(kernel: Kernel, device: int) -> Callable[[int, bytes, int], None]:
 
 
 class Launch(NamedTuple):
-    kernel: Kernel
+    kernel: Kernel | Launcher
+    """One of ours, or a call of a library."""
     blocks: int
     parameters: bytes
     """The one struct that every kernel takes, padded to the widest alignment that it may have."""

@@ -26,7 +26,7 @@ from bert_parity.kernels.cuda.launch.dry_run import (
     DryQueue,
     Region,
 )
-from bert_parity.kernels.cuda.launch.runtime import Launch, Queue
+from bert_parity.kernels.cuda.launch.runtime import Kernel, Launch, Queue
 
 MOST_GRAPHS = 512
 _WORD = 8
@@ -68,7 +68,7 @@ class Script:
         key: KeyField | None = None,
     ) -> None:
         """`launches` are some of those that `dry` noted, and `homes` has every region that they touch."""
-        self._kernels = {*dry.prepared, *(launch.kernel for launch in launches)}
+        self._kernels = {*dry.prepared, *(x.kernel for x in launches if isinstance(x.kernel, Kernel))}
         self._template = b"".join(launch.parameters for launch in launches)
         ends = list(itertools.accumulate((len(launch.parameters) for launch in launches), initial=0))
         self._launches = [
