@@ -4,6 +4,7 @@
 # SciPy or CuPy then crashes.
 import zlib  # noqa: F401
 
+from bert_parity.encoders.compat.old_pickles import register_old_names
 from bert_parity.encoders.paddle.encoder import BertEncoder, BertLayer, NewBertEncoder
 from bert_parity.encoders.paddle.multihead import EncdecMultiheadAttn, SelfMultiheadAttn, multi_head_attention
 from bert_parity.fixtures.model.config import BertConfig
@@ -17,3 +18,5 @@ __all__ = [
     "SelfMultiheadAttn",
     "multi_head_attention",
 ]
+
+register_old_names()

@@ -4,6 +4,7 @@ from typing import TypeVar
 
 import torch
 
+from bert_parity.encoders.compat.old_pickles import register_old_names
 from bert_parity.encoders.pytorch.captured_step import CapturedStep
 from bert_parity.encoders.pytorch.encoder import BertEncoder, BertLayer
 from bert_parity.encoders.pytorch.multihead import (
@@ -11,7 +12,6 @@ from bert_parity.encoders.pytorch.multihead import (
     SelfMultiheadAttn,
     multi_head_attention,
 )
-from bert_parity.encoders.pytorch.old_pickles import register_old_names
 from bert_parity.fixtures.model.config import BertConfig
 
 __all__ = [

@@ -1,4 +1,4 @@
-"""Lets `torch.load` open whole modules that release 0.1.0 saved: their pickles name our files of then."""
+"""Lets whole models that release 0.1.0 pickled be opened: they name modules that have since moved."""
 
 import sys
 
