@@ -30,11 +30,14 @@ COMMANDS = {
 }
 
 _BAD_INPUT = 2
+_ENDING_SIGNALS = (signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGXCPU)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
-    terminated = signal.signal(signal.SIGTERM, _exit_on_signal)
+    # One that is ignored, as under nohup, stays so.
+    heeded = [number for number in _ENDING_SIGNALS if signal.getsignal(number) != signal.SIG_IGN]
+    handlers = {number: signal.signal(number, _exit_on_signal) for number in heeded}
     try:
         arguments = _parser(words).parse_args(words)
         with warnings.catch_warnings():
@@ -56,7 +59,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         traceback.print_exc()
         _complain("this is a fault in bert-parity itself, and no verdict on any model")
     finally:
-        signal.signal(signal.SIGTERM, terminated)
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
     return _BAD_INPUT
 
 
@@ -87,6 +91,9 @@ def _version() -> str:
 
 
 def _exit_on_signal(number: int, frame: object) -> None:
+    for each in _ENDING_SIGNALS:  # A closing terminal sends two, and the second would cut the cleaning short.
+        if signal.getsignal(each) == _exit_on_signal:
+            signal.signal(each, signal.SIG_IGN)
     raise SystemExit(128 + number)  # Unwinding ends the targets and removes their traces.
 
 

@@ -1,4 +1,4 @@
-"""Whether Paddle's own kernels work on the current device.
+"""Whether Paddle's own kernels work on the current device, and whether it has static graphs for us.
 
 A build with no machine code for the card runs every kernel as a no-op and raises nothing. That is what
 paddlepaddle-gpu 2.6.2 does on Hopper.
@@ -19,6 +19,13 @@ __all__ = ["DeadKernelsWarning", "kernel_problem"]
 
 class DeadKernelsWarning(RuntimeWarning):
     """The fused encoder works on this device, but nothing that Paddle computes around it does."""
+
+
+def static_problem() -> str | None:
+    """Why the encoder cannot be part of a static program here, if it cannot."""
+    if paddle.__version__.startswith("2.") or hasattr(paddle.static, "register_op"):
+        return None
+    return f"static graphs need Paddle 2.6 or at least 3.3, and this is {paddle.__version__}"
 
 
 def _add(first: np.ndarray, second: np.ndarray) -> np.ndarray:

@@ -15,6 +15,7 @@ from paddle.jit.dy2static.py_layer import StaticPyLayerContext
 
 from bert_parity.encoders.core.operation import Call, Layout, Operation, Wanted
 from bert_parity.encoders.paddle import memory
+from bert_parity.encoders.paddle.health import static_problem
 from bert_parity.encoders.paddle.memory import DTYPES, dtype_name
 from bert_parity.kernels.context import Context
 from bert_parity.kernels.core.buffer import FLOAT_DTYPES, NUMPY_DTYPES, Buffer
@@ -113,8 +114,8 @@ def _float_dtype(tensor: Any) -> str | None:
 def _python_op(
     run: Callable[[Context, list[Buffer]], Any], tensors: Sequence[Any], layouts: Sequence[Layout]
 ) -> Any:
-    if not hasattr(paddle.static, "register_op"):
-        raise RuntimeError(f"static graphs need Paddle 2.6 or at least 3.3, and this is {paddle.__version__}")
+    if problem := static_problem():
+        raise RuntimeError(problem)
 
     def infer(*given: Any) -> tuple[Any, ...]:
         return tuple(

@@ -48,6 +48,8 @@ def _framework(name: str) -> Iterator[Health]:
         yield Health(name, ABSENT if missing else BROKEN, str(error), f"pip install 'bert-parity[{name}]'")
         return
     yield _own_kernels(module.Adapter("cpu"), f"reinstall {name}")
+    if name == "paddle" and (problem := module.static_problem()):
+        yield Health("paddle static graphs", ABSENT, problem, "pip install --upgrade paddlepaddle")
     if (on_gpu := module.Adapter("auto")).on_gpu:
         yield _own_kernels(
             on_gpu, f"{_FITTING_BUILD.format(name)}; until then only the fused targets can use it"

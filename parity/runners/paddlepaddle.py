@@ -19,7 +19,7 @@ from paddle.jit.dy2static.program_translator import StaticFunction
 from paddle.nn import functional
 
 from bert_parity.encoders.paddle import BertEncoder
-from bert_parity.encoders.paddle.health import kernel_problem
+from bert_parity.encoders.paddle.health import kernel_problem, static_problem
 from bert_parity.encoders.paddle.memory import current_place, paddle_array, to_numpy, to_tensor
 from bert_parity.encoders.paddle.program import EncoderProgram
 from bert_parity.fixtures.model.config import BertConfig
@@ -188,6 +188,8 @@ def fused_encoder(config: BertConfig, dtype: str) -> Module:
 
 
 def static_encoder(config: BertConfig, dtype: str, training: bool, dropout_key: int) -> Any:
+    if problem := static_problem():
+        raise CannotRun(problem)
     return EncoderProgram(config, dtype, training=training, dropout_key=dropout_key)
 
 

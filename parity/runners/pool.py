@@ -62,9 +62,9 @@ class Pool:
             stack.callback(self._executor.shutdown, cancel_futures=True)
             for target in (target for target in targets if target.function is None):
                 whose = next((key for key in (target.name, target.framework or "") if key in python), "")
-                log, threads = self.folder / f"{next(self._numbers)}.log", max(1, usable_cores() // at_once)
+                threads = max(1, usable_cores() // at_once)
                 if target.name not in self._workers:
-                    self._workers[target.name] = Worker(target.name, python.get(whose), log, threads)
+                    self._workers[target.name] = Worker(target.name, python.get(whose), threads)
                     stack.callback(self._workers[target.name].close)
             self._stack = stack.pop_all()
 

@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 from dataclasses import asdict
+from io import BufferedReader
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -42,11 +43,30 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+class _Tail:
+    """The end of what a process prints. The rest is dropped as it arrives."""
+
+    def __init__(self, pipe: BufferedReader) -> None:
+        self._kept = b""
+        self._reader = threading.Thread(target=self._read, args=(pipe,), daemon=True)
+        self._reader.start()
+
+    def _read(self, pipe: BufferedReader) -> None:
+        with pipe:
+            while chunk := pipe.read1():
+                self._kept = (self._kept + chunk)[-_OUTPUT_BYTES:]
+
+    def text(self) -> str:
+        """Once the process has ended. A child that it set free may still hold the pipe."""
+        self._reader.join(2)
+        return self._kept.decode(errors="replace")
+
+
 class Worker:
     """Starts at once, so that the framework is imported by the time there is a job."""
 
-    def __init__(self, name: str, python: str | None, log: Path, threads: int) -> None:
-        self._name, self._python, self._log, self._threads = name, python, log, threads
+    def __init__(self, name: str, python: str | None, threads: int) -> None:
+        self._name, self._python, self._threads = name, python, threads
         self._lock = threading.Lock()
         self._closed = False
         self._running: tuple[subprocess.Popen[bytes], Connection] | None = None
@@ -89,17 +109,18 @@ class Worker:
                 command = python_command(
                     self._python, f"{__package__}.worker", "child.main(int(sys.argv[2]), sys.argv[3])"
                 )
-                with theirs, self._log.open("wb") as log:
+                with theirs:
                     process = subprocess.Popen(
                         [*command, str(theirs.fileno()), self._name],
                         stdin=subprocess.DEVNULL,
-                        stdout=log,
-                        stderr=log,
+                        stdout=subprocess.PIPE,
+                        stderr=subprocess.STDOUT,
                         env=self._environment(),
                         pass_fds=[theirs.fileno()],
                         start_new_session=True,
                     )
-                self._running = process, ours
+                assert isinstance(process.stdout, BufferedReader)
+                self._running, self._tail = (process, ours), _Tail(process.stdout)
             return self._running
 
     def _environment(self) -> dict[str, str]:
@@ -135,8 +156,6 @@ class Worker:
         return RunFailure(failure.status, failure.reason, f"{self._output()}\n{failure.output}".strip("\n"))
 
     def _output(self) -> str:
-        with self._log.open("rb") as log:
-            log.seek(max(0, self._log.stat().st_size - _OUTPUT_BYTES))
-            lines = log.read().decode(errors="replace").splitlines()
+        lines = self._tail.text().splitlines()
         kept = [line for line in lines if line.strip() and not line.startswith("Extension modules:")]
         return "\n".join(kept[-_OUTPUT_LINES:])

@@ -11,10 +11,15 @@ from pathlib import Path
 import psutil
 import pytest
 
+from bert_parity.parity.core.settings import Settings
+from bert_parity.parity.runners import health
+from bert_parity.parity.runners.runner import opened
+from bert_parity.parity.runners.spec import CannotRun, Job, Target
+
 PORTS = Path(__file__).with_name("ports.py")
 
 MISBEHAVING = """
-import os, signal, subprocess, sys, time
+import os, pathlib, signal, subprocess, sys, time
 
 def raises(config):
     print("about to fail", file=sys.stderr)
@@ -37,6 +42,13 @@ def exhausts(config):
 
 def returns_nothing(config):
     pass
+
+def chatters(config):
+    for _ in range(200):
+        print("." * 2**20)
+    folder = pathlib.Path(os.environ["TMPDIR"])
+    print(sum(file.stat().st_size for file in folder.rglob("*") if file.is_file()) // 2**20, "MiB on disk")
+    os._exit(3)
 
 def hangs(config):
     child = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(300)"])
@@ -81,17 +93,26 @@ def test_each_mishap_is_reported_as_what_it_is_while_the_others_finish(cli, bad)
     assert "about to fail" in run.out and 'bad.py", line 6, in raises' in run.out
 
 
+def test_only_the_end_of_what_a_target_prints_is_kept(cli, bad, tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    monkeypatch.setattr("tempfile.tempdir", None)
+    options = "--layers", "1", "--device", "cpu", "--json", "result.json"
+    output = cli("check", "--target", "bad.py:chatters", *options).data["targets"][0]["output"]
+    assert int(output.splitlines()[-1].removesuffix(" MiB on disk")) < 10
+
+
 def test_a_hung_target_is_ended_with_its_children(cli, bad, tmp_path):
     run = cli("check", "--target", "bad.py:hangs", "--timeout", "12", "--device", "cpu")
     assert run.status == 2 and "hung: timed out after 12 s" in run.out and "in hangs" in run.out
     assert ended(tmp_path / "pids")
 
 
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGKILL])
 def test_an_interrupted_check_leaves_nothing_running(bad, tmp_path, stop):
     (scratch := tmp_path / "scratch").mkdir()
     # A shell may start its background jobs with Ctrl-C ignored.
     code = "import signal, sys; signal.signal(signal.SIGINT, signal.default_int_handler); "
+    code += "signal.signal(signal.SIGHUP, signal.SIG_DFL); "
     code += "from bert_parity.parity.cli import main; sys.exit(main())"
     command = [
         sys.executable,
@@ -164,9 +185,18 @@ def test_doctor_lists_what_works_and_how_to_mend_the_rest(cli, without_framework
     assert "pip install 'bert-parity[paddle]'" in run.out
 
 
+@pytest.mark.paddle
+def test_a_paddle_without_python_ops_skips_the_static_target_and_doctor_says_so(monkeypatch, small):
+    paddle = pytest.importorskip("paddle")
+    monkeypatch.setattr(paddle, "__version__", "3.2.2")
+    monkeypatch.delattr(paddle.static, "register_op", raising=False)
+    with pytest.raises(CannotRun, match=r"at least 3\.3, and this is 3\.2\.2"):
+        opened(Target("paddle-static"), small, Job(Settings(device="cpu")), None).__enter__()
+    assert ("paddle static graphs", health.ABSENT) in [item[:2] for item in health._framework("paddle")]
+
+
 def test_doctor_finds_kernels_that_give_a_wrong_sum(monkeypatch):
     from bert_parity.kernels.cpu import linear
-    from bert_parity.parity.runners import health
 
     monkeypatch.setattr(linear, "_finish", lambda values, epilogue: values * 0)
     result = next(health._kernels())
