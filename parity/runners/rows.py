@@ -43,16 +43,16 @@ class Arrangements:
         self._reordered = False
 
     def of(self, shape: tuple[int, ...]) -> Arrangement | None:
-        candidates = [] if self._reordered else self._candidates(shape)
+        candidates = [] if self._reordered else self.candidates(shape)
         preferred = any(item is self._preferred for item in candidates)
         return self._preferred if preferred else next(iter(candidates), None)
 
     def is_certain(self, shape: tuple[int, ...]) -> bool:
-        return len(shape) == 3 and 1 not in shape[:2] and len(self._candidates(shape)) == 1
+        return len(shape) == 3 and 1 not in shape[:2] and len(self.candidates(shape)) == 1
 
     def learn(self, seen: np.ndarray, hidden: np.ndarray) -> None:
         """Settle what a shape leaves open, from the first layer's input, which ought to be `hidden`."""
-        real, candidates = hidden[self._mask], self._candidates(seen.shape)
+        real, candidates = hidden[self._mask], self.candidates(seen.shape)
         for candidate in candidates:
             if np.array_equal(candidate.real(seen), real):
                 self._preferred = candidate
@@ -61,7 +61,7 @@ class Arrangements:
         firsts = upload(seen, np)[..., 0]
         self._reordered = bool(candidates) and bool(np.isin(upload(real, np)[:, 0], firsts).all())
 
-    def _candidates(self, shape: tuple[int, ...]) -> list[Arrangement]:
+    def candidates(self, shape: tuple[int, ...]) -> list[Arrangement]:
         leading, (batch, length) = tuple(shape[:-1]), self._mask.shape
         flat = len(leading) == 1 or (len(leading) == 2 and 1 in leading)
         rows = math.prod(leading) if flat else None

@@ -19,6 +19,8 @@ BUILT_IN = {
     "paddle-stock": ("paddle", False, "stock_encoder"),
 }
 
+_SHIPPED = r"(?i:.*\.(onnx|pt2|json|pdmodel))"
+
 # A pattern for a target's name: the module of this folder that opens such a target as a `Runner`.
 RUNTIMES = {
     "|".join(BUILT_IN): "built_in",
@@ -66,6 +68,11 @@ class Target:
         if self.function is not None:
             return "user_model"
         return next((module for name, module in RUNTIMES.items() if re.fullmatch(name, self.name)), None)
+
+    @property
+    def is_file(self) -> bool:
+        """Whether it is a shipped file, such as MODEL.onnx."""
+        return self.function is None and re.fullmatch(_SHIPPED, self.name) is not None
 
     @property
     def built_in(self) -> bool:
