@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -22,14 +21,22 @@ class Step(NamedTuple):
 
     operation: Operation
     arguments: tuple[int, ...]
-    """For each of those further inputs, how many parameters are joined to make it. 0 stands for None."""
+    """For each of those further inputs, how many parameters are joined to make it. 0 stands for the mask."""
     training: bool = False
     """It is given the dropout key."""
 
-    def run(self, bridge: Bridge, x: Tensor, table: Tensor, parameters: Iterator[Tensor], key: Any) -> Tensor:
-        groups = [list(itertools.islice(parameters, count)) for count in self.arguments]
+    def run(
+        self,
+        bridge: Bridge,
+        x: Tensor,
+        table: Tensor,
+        parameters: Iterator[Tensor],
+        key: Any,
+        mask: Tensor | None = None,
+    ) -> Tensor:
+        groups = [[next(parameters) for _ in range(count)] for count in self.arguments]
         joined = iter(bridge.join([group for group in groups if len(group) > 1]))
-        inputs = [next(joined) if len(group) > 1 else group[0] if group else None for group in groups]
+        inputs = [next(joined) if len(group) > 1 else group[0] if group else mask for group in groups]
         return bridge.apply(self.operation, (x, table, *inputs), key if self.training else None)[0]
 
 
@@ -47,6 +54,8 @@ class Body:
     """Every layer's output is returned, and not only the last."""
     embeddings: Step | None = None
     pooler: Step | None = None
+    replays: bool = True
+    """False if a step needs its framework, and not just any bridge."""
 
     @property
     def row_outputs(self) -> int:

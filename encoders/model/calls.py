@@ -109,7 +109,8 @@ def encode_tokens(
     ):
         return None
     lookups, *indices, counts = bridge.apply(indexing, batch)
-    replay = Replay.of(bridge, body, lookups, parameters) if can_replay(bridge, lookups) else None
+    replays = body.replays and can_replay(bridge, lookups)
+    replay = Replay.of(bridge, body, lookups, parameters) if replays else None
     if counted is None:
         tokens, _, _, _, bad_ids, left_padded = bridge.read(counts).tolist()  # type: ignore[union-attr]
     else:

@@ -4,8 +4,9 @@ Only classes change. Modules, parameters and their names stay, so whatever goes 
 output capture, checkpointing, FSDP's wrapping) works as before. The kernels stand in for a module only if it
 is known to be stock, which is checked on every call.
 
-A call goes from `heads` through `model` to `layers`. They ask `inspection` about the modules and `calls`
-about the arguments, and both of those go by the allow-list in `stock`.
+A call goes from `heads` through `model` to `whole`, or else to `layers`. They ask `inspection` and
+`whole_inspection` about the modules and `calls` about the arguments, and those go by the allow-list in
+`stock`.
 """
 
 from bert_parity.encoders.pytorch.huggingface.classes import FUSED

@@ -49,8 +49,7 @@ class Packed(NamedTuple):
     """The mask that the encoder should get, if a hook could change it on the way."""
 
 
-def collects_hidden_states(config: Any, arguments: dict[str, Any]) -> bool:
-    wanted = arguments.get("output_hidden_states", config.output_hidden_states)
+def selects_hidden_states(wanted: Any) -> bool:
     return wanted is not None and wanted is not False  # a number or a list selects layers
 
 

@@ -17,6 +17,8 @@ class Family(NamedTuple):
     heads: dict[str, str]
     """What each head reads, by the rest of its name: the "pooled" output, or the "first" row, the
     "labelled" rows or "every" row of the last hidden state."""
+    counts_positions: bool = False
+    """By default, positions count the tokens that are not padding, from after the padding id."""
 
     def stock_class(self, suffix: str) -> Any:
         """None if the family has no such class."""
@@ -38,6 +40,6 @@ _ROBERTA_HEADS = _HEADS | {"ForSequenceClassification": "first"}
 
 FAMILIES = (
     Family("Bert", modeling_bert, _BERT_HEADS),
-    Family("Roberta", modeling_roberta, _ROBERTA_HEADS),
-    Family("XLMRoberta", modeling_xlm_roberta, _ROBERTA_HEADS),
+    Family("Roberta", modeling_roberta, _ROBERTA_HEADS, counts_positions=True),
+    Family("XLMRoberta", modeling_xlm_roberta, _ROBERTA_HEADS, counts_positions=True),
 )

@@ -14,7 +14,10 @@ import torch
 from torch import nn
 from transformers import modeling_utils
 
+from bert_parity.encoders.compat.mlperf import projections_together
+from bert_parity.encoders.layer.fused_layer import EncoderLayer
 from bert_parity.encoders.layer.steps import LayerSpec
+from bert_parity.encoders.model.body import SEPARATE_QKV, Step
 from bert_parity.encoders.pytorch.huggingface import stock
 from bert_parity.encoders.pytorch.huggingface.families import FAMILIES
 from bert_parity.encoders.pytorch.huggingface.snapshot import Reader
@@ -89,9 +92,18 @@ class StockLayer(NamedTuple):
     spec: LayerSpec
     """With index 0. The rate of a dropout module that is not training is 0."""
     weights: Weights
-    """In the order of `LayerWeights`, with query, key and value apart."""
+    """In the order of `SEPARATE_QKV`."""
     attention: str
     """The name of stock's attention function, which decides the form of its masks."""
+
+    @property
+    def drops(self) -> bool:
+        return bool(self.spec.hidden_dropout or self.spec.attention_dropout)
+
+    def step(self, position: int, dtype: str) -> Step:
+        spec = self.spec
+        settings = spec.heads, spec.activation, spec.eps, spec.hidden_dropout, spec.attention_dropout
+        return Step(EncoderLayer(position, *settings, False, dtype), SEPARATE_QKV, training=True)
 
 
 class StockEncoder(NamedTuple):
@@ -109,13 +121,13 @@ def stock_parts(reader: Reader, root: nn.Module, roles: dict[str, str]) -> dict[
     parts: dict[str, Any] = {"": root}
     for path, role in roles.items():
         parent, _, name = path.rpartition(".")
-        parts[path] = _child(reader, parts[parent], name)
+        parts[path] = child(reader, parts[parent], name)
         if obstacle := stock.skipping_obstacle(reader, parts[path], role):
             return f"{path} {obstacle}"
     return parts
 
 
-def _child(reader: Reader, parent: nn.Module, name: str) -> Any:
+def child(reader: Reader, parent: nn.Module, name: str) -> Any:
     return reader.value(parent, name) if name in vars(parent) else getattr(parent, name, None)
 
 
@@ -188,7 +200,7 @@ def inspect_layer(reader: Reader, layer: Any) -> StockLayer | str:
     parts = stock_parts(reader, layer, _LAYER_PARTS)
     if isinstance(parts, str):
         return parts
-    activation = _activation(reader, _child(reader, parts["intermediate"], "intermediate_act_fn"))
+    activation = _activation(reader, child(reader, parts["intermediate"], "intermediate_act_fn"))
     if activation is None:
         return "intermediate.intermediate_act_fn is not a stock GELU, ReLU or swish without hooks"
     attention = parts["attention.self"]
@@ -208,6 +220,7 @@ def inspect_layer(reader: Reader, layer: Any) -> StockLayer | str:
     for path, role in _LAYER_PARTS.items():
         if role in ("Linear", "LayerNorm"):
             weights.add(parts[path], "weight", "bias")
+    weights = Weights(projections_together(weights.tables), projections_together(weights.names))
     heads = attention.query.out_features // attention.attention_head_size
     return StockLayer(LayerSpec(0, heads, activation, eps, hidden_rate, attention_rate), weights, name)
 
@@ -260,7 +273,10 @@ class StockModel(NamedTuple):
 
 def inspect_model(reader: Reader, model: Any) -> StockModel | str:
     """A base model, or the obstacle, which starts with a path inside the model."""
-    config, encoder, pooler = reader.value(model, "config"), model.encoder, _child(reader, model, "pooler")
+    config, encoder, pooler = reader.value(model, "config"), model.encoder, child(reader, model, "pooler")
+    for flag in ("is_decoder", "is_causal"):
+        if reader.value(config, flag):
+            return f"config.{flag} is set"
     # A wrapper on the instance, as for mixed precision, has had its turn by now. The class's code has not.
     if patched := stock.class_obstacle(reader, type(model)):
         return f"forward {patched}"

@@ -1,8 +1,8 @@
 """The fused layer and encoder.
 
-Given a `Packed` argument by its model, the encoder packs the batch and hands each layer a `_Step`. Without
-one it is stock's encoder, with stock's tensors and masks, and each layer decides by itself whether the
-kernels can stand in for its modules. That computes padded rows too, which a changed module may read.
+Given a `Packed` argument by its model, the encoder packs the batch and hands each layer a `PackedCall`.
+Without one it is stock's encoder, with stock's tensors and masks, and each layer decides by itself whether
+the kernels can stand in for its modules. That computes padded rows too, which a changed module may read.
 """
 
 from __future__ import annotations
@@ -13,10 +13,8 @@ import torch
 from torch import nn
 from transformers.modeling_outputs import BaseModelOutputWithPastAndCrossAttentions
 
-from bert_parity.encoders.compat import mlperf
 from bert_parity.encoders.layer import packing, stack
 from bert_parity.encoders.layer.stack import Batch, Request
-from bert_parity.encoders.layer.steps import LayerSpec
 from bert_parity.encoders.pytorch.bridge import BRIDGE
 from bert_parity.encoders.pytorch.encoder import compute_dtype_for
 from bert_parity.encoders.pytorch.huggingface import calls, notices, stock
@@ -25,7 +23,7 @@ from bert_parity.encoders.pytorch.huggingface.inspection import StockLayer, insp
 from bert_parity.encoders.pytorch.huggingface.rows import Layout
 from bert_parity.encoders.pytorch.huggingface.snapshot import inspected
 
-# What a hook raises when it meets packed rows, or a `_Step`, where it expects stock's tensors.
+# What a hook raises when it meets packed rows, or a `PackedCall`, where it expects stock's tensors.
 _SHAPE_ERRORS = (IndexError, ValueError, RuntimeError, TypeError, AttributeError, AssertionError)
 
 
@@ -45,7 +43,7 @@ class _Watch:
         return self.ran and expected is not None and expected.is_still(output)
 
 
-class _Step(NamedTuple):
+class PackedCall(NamedTuple):
     """What a layer gets in place of its mask when the batch is packed."""
 
     batch: Batch
@@ -56,18 +54,14 @@ class _Step(NamedTuple):
 
 
 def _draw_key(layers: list[StockLayer], like: torch.Tensor) -> Any:
-    drops = any(layer.spec.hidden_dropout or layer.spec.attention_dropout for layer in layers)
-    return BRIDGE.dropout_key(like) if drops else None
+    return BRIDGE.dropout_key(like) if any(layer.drops for layer in layers) else None
 
 
 def _apply(
     layer: StockLayer, weights: list[Any], position: int, x: torch.Tensor, batch: Batch
 ) -> torch.Tensor:
-    spec = layer.spec
-    spec = LayerSpec(
-        position, spec.heads, spec.activation, spec.eps, spec.hidden_dropout, spec.attention_dropout
-    )
-    return stack.apply_layer(BRIDGE, spec, mlperf.join_projections(weights, torch.cat), True, x, batch)
+    step = layer.step(position, batch.dtype)
+    return step.run(BRIDGE, x, batch.table, iter(weights), batch.key, batch.score_mask)
 
 
 class FusedLayer(nn.Module):
@@ -80,7 +74,7 @@ class FusedLayer(nn.Module):
         layer = inspected(self, inspect_layer)
         weights = [] if isinstance(layer, str) else layer.weights.fetch()
         obstacle = layer if isinstance(layer, str) else stock.tensor_obstacle(weights)
-        if isinstance(attention_mask, _Step):
+        if isinstance(attention_mask, PackedCall):
             if obstacle or isinstance(layer, str):
                 raise CannotPack(f"layer {attention_mask.position} changed during the call: {obstacle}")
             return _run_packed(layer, weights, hidden_states, attention_mask)
@@ -99,7 +93,9 @@ class FusedLayer(nn.Module):
         return stack.restore(BRIDGE, _apply(layer, weights, self._index, x, batch), batch, BRIDGE.dtype(x))
 
 
-def _run_packed(layer: StockLayer, weights: list[Any], hidden: torch.Tensor, step: _Step) -> torch.Tensor:
+def _run_packed(
+    layer: StockLayer, weights: list[Any], hidden: torch.Tensor, step: PackedCall
+) -> torch.Tensor:
     batch, x = step.batch, hidden
     if step.padded and batch.packing is not None:
         x = packing.unpad(BRIDGE, x, batch.packing)
@@ -121,7 +117,7 @@ def _arrange(hidden: torch.Tensor, layout: Layout, dtype: str, key: Any) -> tupl
     return x, batch._replace(score_mask=bias)
 
 
-def _run_watched(layer: nn.Module, x: torch.Tensor, step: _Step) -> torch.Tensor:
+def _run_watched(layer: nn.Module, x: torch.Tensor, step: PackedCall) -> torch.Tensor:
     watch = _Watch(x)
     message = f"a hook on encoder.layer.{step.position} changes its tensors, or needs stock's"
     try:
@@ -160,13 +156,15 @@ class FusedEncoder(nn.Module):
         self._check_untouched(packed, hidden_states, attention_mask, kwargs)
         dtype = compute_dtype_for(self.compute_dtype, hidden_states)
         x, batch = _arrange(hidden_states, packed.layout, dtype, _draw_key(report.layers, hidden_states))
-        padded = calls.collects_hidden_states(self.config, kwargs)
+        padded = calls.selects_hidden_states(
+            kwargs.get("output_hidden_states", self.config.output_hidden_states)
+        )
         if padded:
             x = hidden_states
         elif batch.packing is not None and any(report.hooks):
             notices.tell(self, notices.HOOKS_SEE_PACKED_ROWS)
         for position, layer in enumerate(self.layer):
-            step = _Step(batch, position, padded, None)
+            step = PackedCall(batch, position, padded, None)
             x = _run_watched(layer, x, step) if report.hooks[position] else layer(x, step)
         if not padded:
             x = stack.restore(BRIDGE, x, batch, BRIDGE.dtype(hidden_states))

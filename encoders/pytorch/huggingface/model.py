@@ -1,10 +1,10 @@
-"""One call of a fused base model: on packed rows where that is known to be right, and else as stock's."""
+"""One call of a fused base model: as a whole, else layer by layer on packed rows, and else as stock's."""
 
 from __future__ import annotations
 
 import functools
 import inspect
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -13,7 +13,9 @@ from bert_parity.encoders.pytorch.huggingface import calls, heads, notices, rows
 from bert_parity.encoders.pytorch.huggingface.calls import CannotPack, Packed, Seen
 from bert_parity.encoders.pytorch.huggingface.inspection import StockModel, inspect_model
 from bert_parity.encoders.pytorch.huggingface.rows import Layout, Reads
-from bert_parity.encoders.pytorch.huggingface.snapshot import inspected, memory_of
+from bert_parity.encoders.pytorch.huggingface.snapshot import Reader, inspected, memory_of
+from bert_parity.encoders.pytorch.huggingface.whole import run_whole
+from bert_parity.encoders.pytorch.huggingface.whole_inspection import WholeModel, inspect_whole
 
 
 @torch.compiler.assume_constant_result
@@ -60,9 +62,6 @@ def _unpadded_layout(model: Any, attention: str, arguments: dict[str, Any], shap
 
 
 def _obstacle(model: Any, report: StockModel, arguments: dict[str, Any]) -> str | None:
-    for flag in ("is_decoder", "is_causal"):
-        if getattr(model.config, flag, False):
-            return f"config.{flag} is set"
     obstacle = calls.argument_obstacle(arguments) or stock.mode_obstacle()
     if obstacle := obstacle or stock.tensor_obstacle(report.weights.fetch()):
         return obstacle
@@ -73,9 +72,32 @@ def _obstacle(model: Any, report: StockModel, arguments: dict[str, Any]) -> str 
     return None
 
 
+class _Base(NamedTuple):
+    """All that a call needs to know of a base model."""
+
+    report: StockModel | str
+    whole: WholeModel | None
+    """None also if the config asks for more outputs than the last."""
+    compute_padding: bool | None
+    """None if the model was built anew from our class, and so never fused."""
+    return_dict: bool | None
+
+
+def _inspect_base(reader: Reader, model: Any) -> _Base:
+    config, encoder, whole = reader.value(model, "config"), model.encoder, None
+    compute_padding = reader.value(encoder, "compute_padding")
+    report = inspect_model(reader, model)
+    shows_more = reader.value(config, "_output_attentions") or calls.selects_hidden_states(
+        reader.value(config, "output_hidden_states")
+    )
+    if not (isinstance(report, str) or shows_more or torch.compiler.is_compiling()):
+        whole = inspect_whole(reader, model, report)
+    return _Base(report, whole, compute_padding, reader.value(config, "return_dict"))
+
+
 def packed_arguments(model: Any, arguments: dict[str, Any], reads: Reads) -> dict[str, Any] | None:
     """The arguments on which stock's `forward` builds no S x S mask, and the encoder packs its rows."""
-    report, shape = inspected(model, inspect_model), _batch_shape(arguments)
+    report, shape = inspected(model, _inspect_base).report, _batch_shape(arguments)
     obstacle = report if isinstance(report, str) else _obstacle(model, report, arguments)
     if obstacle or isinstance(report, str):
         notices.tell(model.encoder, notices.on_stock_modules(str(obstacle)))
@@ -118,30 +140,52 @@ def _clear_padding(model: Any, output: Any, arguments: dict[str, Any], reads: Re
         output.last_hidden_state = hidden.masked_fill(~kept.to(hidden.device)[..., None], 0)
 
 
-def run_model(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    forward, reads = model.stock_class.forward, kwargs.pop(calls.READS, None)
-    if not hasattr(model.encoder, "compute_padding"):  # built anew from this class, and so never fused
-        return forward(model, *args, **kwargs)
-    if model.encoder.compute_padding:
-        reads = Reads(every=True)
-    elif reads is None:
-        reads = heads.reads_of_caller(model)
-    arguments = dict(**dict(zip(model.argument_names[: len(args)], args, strict=True)), **kwargs)
-    as_tuple = arguments.get("return_dict", model.config.return_dict) is False
-    arguments["return_dict"] = True
-    output = None
+def _is_plain(attention: str, arguments: dict[str, Any]) -> bool:
+    """Whether the call asks for the last outputs of a batch that has one sample in each row."""
+    if calls.argument_obstacle(arguments) or arguments.get("output_attentions"):
+        return False
+    if calls.selects_hidden_states(arguments.get("output_hidden_states")):
+        return False
+    if arguments.get("position_ids") is None and arguments.get("cu_seq_lens_q") is None:
+        return True
+    return arguments.get("attention_mask") is not None and not attention.startswith("flash")
+
+
+def _run_modules(model: Any, arguments: dict[str, Any], reads: Reads) -> Any:
+    forward, arguments = model.stock_class.forward, arguments | {"return_dict": True}
     if packed := packed_arguments(model, arguments, reads):
         try:
             output = forward(model, **packed)
         except CannotPack as signal:
             notices.tell(model.encoder, notices.on_stock_modules(signal.obstacle))
-            if signal.hooks_at_fault and isinstance(report := inspected(model, inspect_model), StockModel):
+            if signal.hooks_at_fault and not isinstance(
+                report := inspected(model, _inspect_base).report, str
+            ):
                 memory_of(model).altering_hooks[report.hooks] = signal.obstacle
         else:
-            layout = packed[calls.PACKED].layout
-            if layout.key_bias is not None:
+            if packed[calls.PACKED].layout.key_bias is not None:
                 _clear_padding(model, output, arguments, reads)
+            return output
+    output = forward(model, **arguments)
+    _clear_padding(model, output, arguments, reads)
+    return output
+
+
+def run_model(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    reads = kwargs.pop(calls.READS, None)
+    report, whole, compute_padding, return_dict = inspected(model, _inspect_base)
+    if compute_padding is None:
+        return model.stock_class.forward(model, *args, **kwargs)
+    if compute_padding:
+        reads = Reads(every=True)
+    elif reads is None:
+        reads = heads.reads_of_caller(model)
+    arguments = dict(**dict(zip(model.argument_names[: len(args)], args, strict=True)), **kwargs)
+    output: Any = None
+    if whole and not isinstance(report, str) and _is_plain(report.attention, arguments):
+        output = run_whole(whole, memory_of(model), arguments, reads)
     if output is None:
-        output = forward(model, **arguments)
-        _clear_padding(model, output, arguments, reads)
-    return output.to_tuple() if as_tuple else output
+        output = _run_modules(model, arguments, reads)
+    elif output.last_hidden_state.is_cpu:
+        notices.tell(model.encoder, notices.ON_A_CPU)
+    return output.to_tuple() if arguments.get("return_dict", return_dict) is False else output

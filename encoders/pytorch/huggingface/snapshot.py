@@ -11,7 +11,7 @@ import weakref
 from collections.abc import Callable
 from itertools import chain
 from operator import itemgetter
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import nn
@@ -127,6 +127,12 @@ class Snapshot(Reader):
 class Memory:
     """What a fused module keeps between calls. A copy or a pickle of the module starts with none."""
 
+    class DefaultIds(NamedTuple):
+        buffers: list[Any]
+        """Kept so that no other tensor takes their identity."""
+        state: list[Any]
+        is_stock: bool
+
     def __init__(self) -> None:
         self.inspection: tuple[Snapshot, Any] | None = None
         self.notices: set[str] = set()
@@ -134,6 +140,8 @@ class Memory:
         """The obstacle that each set of hooks has turned out to be."""
         self.head: weakref.ref[nn.Module] | None = None
         """The model that holds this base model."""
+        self.default_ids: Memory.DefaultIds | None = None
+        """What the embeddings' buffers were last found to hold."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()

@@ -54,6 +54,7 @@ _OURS = "bert_parity"
 # FSDP's hooks gather parameters, whatever the rows are. Those of `transformers` collect its outputs.
 _SHARDING_HOOKS = ("torch.distributed.fsdp.", "torch.distributed._composable.")
 _CAPTURING_HOOKS = "transformers.utils.output_capturing"
+_TRACKING_HOOK = "PreTrainedModel.enable_input_require_grads."
 
 
 def _package(name: str) -> str:
@@ -183,12 +184,26 @@ def is_sharded(module: nn.Module) -> bool:
     return any(_home(hook).startswith(_SHARDING_HOOKS) for hook in module._forward_pre_hooks.values())
 
 
+def _tracks_gradient(hook: Any) -> bool:
+    return (
+        getattr(hook, "__qualname__", "").startswith(_TRACKING_HOOK)
+        and _package(_home(hook)) == "transformers"
+    )
+
+
+def tracks_gradient(module: nn.Module) -> bool:
+    """Whether `enable_input_require_grads` has hooked the module."""
+    return any(map(_tracks_gradient, module._forward_hooks.values()))
+
+
 def foreign_hooks(module: nn.Module, tables: tuple[str, ...] = HOOK_TABLES) -> list[Any]:
     return [
         hook
         for table in tables
         for hook in getattr(module, table).values()
-        if _home(hook) != _CAPTURING_HOOKS and not _home(hook).startswith(_SHARDING_HOOKS)
+        if _home(hook) != _CAPTURING_HOOKS
+        and not _home(hook).startswith(_SHARDING_HOOKS)
+        and not _tracks_gradient(hook)
     ]
 
 
