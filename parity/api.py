@@ -2,12 +2,14 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from bert_parity.fixtures.scenarios.fixture import Fixture
+from bert_parity.fixtures.scenarios.plans import joined_names
 from bert_parity.parity.core.results import FixtureSummary, Result
 from bert_parity.parity.core.settings import Settings
+from bert_parity.parity.pipeline import failures
 from bert_parity.parity.pipeline.encoder import EncoderWorkload
 from bert_parity.parity.pipeline.inputs import choose_fixture, read_mapping
 from bert_parity.parity.pipeline.stages import Lineup, run
@@ -49,6 +51,9 @@ def check(
     atol: float | None = None,
     python: Mapping[str, str] | None = None,
     timeout: float | None = None,
+    scenarios: str | Sequence[str] = "default",
+    skip_scenarios: str | Sequence[str] = (),
+    save_failure: PathLike | None = None,
 ) -> Report:
     """What `bert-parity check` does, with its options as keywords.
 
@@ -57,7 +62,10 @@ def check(
     Bad input raises `InputError`; a mismatch or a target that could not run is in the report.
     """
     names = read_mapping(mapping)
-    settings = Settings(dtype, device, dropout, seed, mask, names, keep_weights, forward_only, rtol, atol)
+    picked = joined_names(scenarios), joined_names(skip_scenarios)
+    settings = Settings(
+        dtype, device, dropout, seed, mask, names, keep_weights, forward_only, rtol, atol, *picked
+    )
     lineup = Lineup.of(
         [Target.of(item) for item in targets], None if reference is None else Target.of(reference)
     )
@@ -65,7 +73,10 @@ def check(
         chosen = choose_fixture(
             settings, preset=preset, checkpoint=checkpoint, fixture=fixture, text=text, layers=layers
         )
-        return Report(**vars(run(pool, lineup, EncoderWorkload(chosen, settings))))
+        report = run(pool, lineup, EncoderWorkload(chosen, settings, shrinks=save_failure is not None))
+    if save_failure is not None:
+        failures.save_failure(report, save_failure)
+    return Report(**vars(report))
 
 
 def assert_parity(*targets: TargetLike, **options: Any) -> Report:

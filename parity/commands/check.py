@@ -2,15 +2,23 @@
 
 import argparse
 import contextlib
+import sys
 
 from bert_parity.parity.commands import module_check, options
 from bert_parity.parity.pipeline import stages
 from bert_parity.parity.pipeline.encoder import EncoderWorkload
+from bert_parity.parity.pipeline.failures import save_failure
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_fixture_options(parser)
     options.add_target_options(parser)
+    options.add_scenario_options(parser).add_argument(
+        "--save-failure",
+        type=options.output_path,
+        metavar="F.h5",
+        help="write the smallest batch that fails, as a fixture",
+    )
     options.add_lineup_options(parser)
     options.add_verdict_options(parser)
     module_check.add_arguments(parser)
@@ -20,7 +28,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     settings, lineup = options.settings_from(arguments), options.lineup_from(arguments)
     with contextlib.closing(options.pool_from(arguments, lineup)) as pool:
+        fixture = options.fixture_from(arguments, settings)
         report = stages.run(
-            pool, lineup, EncoderWorkload(options.fixture_from(arguments, settings), settings)
+            pool, lineup, EncoderWorkload(fixture, settings, shrinks=bool(arguments.save_failure))
         )
-    return options.publish_encoders(report, arguments)
+    status = options.publish_encoders(report, arguments)
+    if arguments.save_failure and (name := save_failure(report, arguments.save_failure)):
+        print(
+            f"Wrote {arguments.save_failure}, on which {name} fails. Check it with --fixture.",
+            file=sys.stderr,
+        )
+    return status

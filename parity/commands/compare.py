@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from bert_parity.fixtures.core.errors import InputError, require_file
+from bert_parity.fixtures.scenarios.plans import ALL
 from bert_parity.parity.commands import options
 from bert_parity.parity.core.results import FAILED, PASSED
 from bert_parity.parity.core.settings import DEVICES, Settings
@@ -24,6 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--device", choices=DEVICES, default="auto", help="where the oracle runs")
     add("--common-keys", action="store_true", help="compare only the arrays that both plain files have")
+    options.add_scenario_options(parser, ALL)
     options.add_verdict_options(parser)
 
 

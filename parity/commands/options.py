@@ -14,6 +14,7 @@ from bert_parity.fixtures.core.errors import InputError
 from bert_parity.fixtures.model.precision import PRECISIONS
 from bert_parity.fixtures.scenarios.fixture import Fixture
 from bert_parity.fixtures.scenarios.generate import PRESETS
+from bert_parity.fixtures.scenarios.plans import DEFAULT, GROUPS
 from bert_parity.parity.core.results import Result
 from bert_parity.parity.core.settings import DEVICES, MASK_CONVENTIONS, Settings
 from bert_parity.parity.pipeline.inputs import FIXTURE_OPTIONS, choose_fixture, read_mapping
@@ -79,9 +80,24 @@ def add_target_options(parser: argparse.ArgumentParser) -> None:
         "--timeout",
         type=float,
         metavar="SECONDS",
-        help="for each target (default: 120, and more for a large fixture)",
+        help="for each target on each batch (default: 120, and more for a large fixture)",
     )
     add("--quiet", action="store_true", help="print no progress")
+
+
+def add_scenario_options(parser: argparse.ArgumentParser, default: str = DEFAULT) -> Any:
+    group = parser.add_argument_group("scenarios", f"Their groups are {', '.join(GROUPS)}.")
+    group.add_argument(
+        "--scenarios",
+        default=default,
+        metavar="default|fixture|all|NAME,...",
+        help="default: what any port of this config must get right. fixture: the fixture's batch alone. "
+        "all: also other configs, longer sequences and harsher values",
+    )
+    group.add_argument(
+        "--skip-scenarios", default="", metavar="NAME,...", help="scenarios or groups to leave out"
+    )
+    return group
 
 
 def add_python_option(parser: argparse.ArgumentParser) -> None:

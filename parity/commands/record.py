@@ -14,6 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_output_option(parser, "trace.h5")
     options.add_fixture_options(parser)
     options.add_target_options(parser)
+    options.add_scenario_options(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -23,9 +24,10 @@ def run(arguments: argparse.Namespace) -> int:
     name, path = lineup.targets[0].name, options.output_from(arguments)
     with contextlib.closing(options.pool_from(arguments, lineup)) as pool:
         fixture = options.fixture_from(arguments, settings)
-        outcome = EncoderWorkload(fixture, settings).start(pool, lineup)[name].result()
+        workload = EncoderWorkload(fixture, settings)
+        outcome = workload.start(pool, lineup)[name].result()
         if isinstance(outcome, RunFailure):
             raise InputError(f"{name} could not run: {outcome.reason}\n{outcome.output}".strip())
-        export_trace(outcome, fixture, path)
+        export_trace(outcome, fixture, path, workload.suite.scenarios)
     print(f"Wrote {path}: {name} in {settings.dtype} on {outcome.header.backend}, {fixture.source}")
     return 0

@@ -20,6 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     options.add_fixture_options(parser)
     options.add_target_options(parser)
+    options.add_scenario_options(parser)
     options.add_lineup_options(parser)
     options.add_verdict_options(parser, html=False)
     module_check.add_arguments(parser)

@@ -5,12 +5,14 @@ from typing import Generic, TypeVar
 
 import numpy as np
 
+from bert_parity.fixtures.scenarios.fixture import Fixture
 from bert_parity.parity.core.comparison import Comparison
 from bert_parity.parity.core.settings import Settings
 from bert_parity.parity.core.tensors import Key
 from bert_parity.parity.core.trace import Header
 
 PASSED, FAILED, ERROR, SKIPPED = "passed", "failed", "error", "skipped"
+REFUSED = "refused"  # Of a scenario alone.
 
 Subject = TypeVar("Subject")
 
@@ -58,6 +60,38 @@ class Drift:
         return float(max(self.loss_ratios.max(), self.weight_ratios.max()))
 
 
+@dataclass(frozen=True)
+class ScenarioResult:
+    """
+    Attributes:
+        reason: The error that the model raised, or what it returned in place of its output.
+        comparisons: Empty for the fixture's own batch, whose comparisons are the target's.
+        changed: The caller's tensors that were not the same afterwards.
+    """
+
+    name: str
+    status: str
+    reason: str = ""
+    comparisons: list[Comparison] = field(default_factory=list)
+    changed: tuple[str, ...] = ()
+
+    @property
+    def failures(self) -> list[Comparison]:
+        return sorted((item for item in self.comparisons if not item.passed), key=lambda item: item.key.order)
+
+    @property
+    def worst_ratio(self) -> float:
+        return max((item.ratio for item in self.comparisons), default=0.0)
+
+
+@dataclass(frozen=True)
+class SmallestFailure:
+    """A fixture that fails, and in words each small change that makes it pass."""
+
+    fixture: Fixture
+    boundaries: list[str]
+
+
 @dataclass
 class TargetResult:
     """
@@ -67,6 +101,8 @@ class TargetResult:
         required: A skip counts as an error.
         relative: For each of a module's forward tensors, the mean, largest and smallest relative error.
         seconds, drift: A decoder's time for all steps; the curves of a training run.
+        scenario: The one that the divergence and the findings come from; `batch`, if it is not the fixture's.
+        module: The target's own name for the place of the first divergence.
     """
 
     name: str
@@ -83,6 +119,14 @@ class TargetResult:
     relative: dict[str, tuple[float, float, float]] = field(default_factory=dict)
     seconds: float | None = None
     drift: Drift | None = None
+    scenarios: list[ScenarioResult] = field(default_factory=list)
+    scenario: str | None = None
+    batch: "FixtureSummary | None" = None
+    module: str | None = None
+    smallest: SmallestFailure | None = None
+
+    def scenarios_that(self, status: str) -> list[ScenarioResult]:
+        return [item for item in self.scenarios if item.status == status]
 
     @property
     def backend(self) -> str | None:
@@ -100,7 +144,8 @@ class TargetResult:
 
     @property
     def worst_ratio(self) -> float:
-        return max((item.ratio for item in self.comparisons), default=0.0)
+        ratios = [item.ratio for item in self.comparisons] + [item.worst_ratio for item in self.scenarios]
+        return max(ratios, default=0.0)
 
 
 @dataclass(frozen=True)

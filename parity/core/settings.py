@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from bert_parity.fixtures.core.errors import InputError
 from bert_parity.fixtures.model.precision import PRECISIONS, Precision
+from bert_parity.fixtures.scenarios.plans import DEFAULT, OWN, names_in, split_names
 
 DEVICES = ("auto", "cpu", "cuda")
 
@@ -26,6 +27,7 @@ class Settings:
     Attributes:
         dropout: None for evaluation mode; otherwise training mode with this probability everywhere.
         rtol, atol: Either replaces the measured allowance with a plain `assert_allclose`.
+        scenarios, skip_scenarios: Names of scenarios and of their groups, with commas between them.
     """
 
     dtype: str = "float32"
@@ -38,6 +40,8 @@ class Settings:
     forward_only: bool = False
     rtol: float | None = None
     atol: float | None = None
+    scenarios: str = DEFAULT
+    skip_scenarios: str = ""
 
     def __post_init__(self) -> None:
         for name, choices in (("dtype", PRECISIONS), ("device", DEVICES), ("mask", tuple(MASK_CONVENTIONS))):
@@ -50,6 +54,14 @@ class Settings:
         for name, value in (("rtol", self.rtol), ("atol", self.atol)):
             if value is not None and not 0 <= value < math.inf:
                 raise InputError(f"--{name} is {value}. Give a finite number, 0 or more.")
+        if not split_names(self.scenarios):
+            raise InputError(f"--scenarios is empty. Give {OWN} for the fixture's own batch alone.")
+        if OWN in split_names(self.skip_scenarios):
+            raise InputError(
+                "--skip-scenarios names the fixture's own batch, which always runs. Leave it out."
+            )
+        names_in(self.scenarios)
+        names_in(self.skip_scenarios, "--skip-scenarios")
 
     @property
     def precision(self) -> Precision:

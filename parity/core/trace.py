@@ -19,18 +19,36 @@ from bert_parity.parity.core.arrays import Array
 from bert_parity.parity.core.tensors import BACKWARD, FORWARD, Key
 
 FORMAT = "bert-parity trace"
-VERSION = 1
+VERSION = 2
 
 # Before a run's name: the same run with the model's dropout forced off.
 STILL = "still-"
 # Before a number: the run in which only that many layers have their weights.
 STAGE = "stage-"
+# Before a scenario's name.
+SCENARIO = "scenario-"
 # Before the name of a group of a module's results, which may hold bits as well as numbers.
 MODULE = "module-"
 # A tensor's padded rows, kept for the replay of mask faults and never compared.
 PADDING = "input.padding"
 
-_SAMPLE = 8192  # Elements.
+_SAMPLE = 4096  # Elements.
+
+
+@dataclass(frozen=True)
+class ScenarioRun:
+    """How a scenario ended.
+
+    Attributes:
+        raised, wrong_shape: The model's error; or what it returned in place of its output.
+        changed: The caller's tensors that were not the same afterwards.
+        dropout: The rate of the masks that the oracle must draw.
+    """
+
+    raised: str = ""
+    wrong_shape: str = ""
+    changed: list[str] = field(default_factory=list)
+    dropout: float = 0.0
 
 
 @dataclass
@@ -43,6 +61,9 @@ class Header:
         uncertain: Tensors taken from modules of the user's own, which may mean something else there.
         embedded: For a whole model, the tables that it looks up and the ids that it was given.
         extra_parameters: Those of a variant of BERT that have no canonical name.
+        scenarios: Those that were run, by name.
+        changed: As in `ScenarioRun`, for the fixture's own batch.
+        modules: The model's own names for its parts, under "1", "1.query", "pooler" and the like.
     """
 
     target: str
@@ -62,6 +83,9 @@ class Header:
     embedded: dict[str, bool] = field(default_factory=dict)
     extra_parameters: list[str] = field(default_factory=list)
     not_checked: list[str] = field(default_factory=list)
+    scenarios: dict[str, ScenarioRun] = field(default_factory=dict)
+    changed: list[str] = field(default_factory=list)
+    modules: dict[str, str] = field(default_factory=dict)
 
 
 class Tensors(Protocol):
@@ -163,7 +187,7 @@ def sample_of(gradient: Array) -> Array:
     stride = -(-gradient.size // _SAMPLE)
     while math.gcd(stride, gradient.size) > 1:
         stride += 1
-    return gradient.reshape(-1)[::stride] if stride > 1 else gradient
+    return gradient.reshape(-1)[::stride].copy() if stride > 1 else gradient
 
 
 def layer_input(trace: Tensors, case: str, layer: int) -> np.ndarray | None:
@@ -195,15 +219,20 @@ def _index(file: h5py.File) -> dict[str, set[Key]]:
     return keys
 
 
+def _check_types(found: object, example: object) -> None:
+    for name, usual in vars(example).items():
+        if not isinstance(getattr(found, name), (int, float, type(None)) if usual is None else type(usual)):
+            raise TypeError(f"{name} is {getattr(found, name)!r}")
+
+
 def _parse_header(text: str, path: str | os.PathLike[str]) -> Header:
     try:
         values: dict[str, Any] = json.loads(text)
         header = Header(**{item.name: values[item.name] for item in fields(Header) if item.name in values})
-        for name, usual in vars(Header("", "", "")).items():
-            if not isinstance(
-                getattr(header, name), (int, float, type(None)) if usual is None else type(usual)
-            ):
-                raise TypeError(f"{name} is {getattr(header, name)!r}")
+        _check_types(header, Header("", "", ""))
+        header.scenarios = {name: ScenarioRun(**run) for name, run in values.get("scenarios", {}).items()}
+        for run in header.scenarios.values():
+            _check_types(run, ScenarioRun())
         return header
     except (ValueError, TypeError) as error:
         raise InputError(f"{path}: its header is damaged ({first_line(error)}). Record it again.") from error

@@ -1,13 +1,18 @@
 """Encoders on a fixture: the workload of `check`, `sweep`, `record` and `compare`."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
 from bert_parity.fixtures.core.errors import InputError
+from bert_parity.fixtures.scenarios.call import PLAIN
 from bert_parity.fixtures.scenarios.fixture import Fixture
+from bert_parity.fixtures.scenarios.plans import OWN
+from bert_parity.fixtures.scenarios.scenario import Scenario
+from bert_parity.fixtures.scenarios.suite import Suite
 from bert_parity.parity.core.results import (
     ERROR,
     FAILED,
@@ -16,20 +21,28 @@ from bert_parity.parity.core.results import (
     FixtureSummary,
     Pair,
     Result,
+    ScenarioResult,
     TargetResult,
 )
 from bert_parity.parity.core.settings import Settings
-from bert_parity.parity.core.sizes import default_timeout, oracle_module, require_disk
-from bert_parity.parity.core.trace import Tensors
+from bert_parity.parity.core.sizes import oracle_module, require_disk
+from bert_parity.parity.core.tensors import CHAIN, FORWARD, Key
+from bert_parity.parity.core.trace import Header, Tensors
 from bert_parity.parity.diagnosis.diagnose import diagnose
 from bert_parity.parity.oracle.model import Oracle
-from bert_parity.parity.pipeline.stages import Lineup, Started, Traces, Workload
+from bert_parity.parity.pipeline import failures
+from bert_parity.parity.pipeline.scenarios import add_results, run_alone, suite_for, timeout_for
+from bert_parity.parity.pipeline.stages import Lineup, Started, Traces, Workload, assess
 from bert_parity.parity.runners.pool import Pool, Progress
 from bert_parity.parity.runners.spec import Job, RunFailure, Target
 from bert_parity.parity.verdict import gaps
 from bert_parity.parity.verdict.floors import FlooredReference
 from bert_parity.parity.verdict.judge import Judge, Judgement
 from bert_parity.parity.verdict.references import ModelReference, OracleReference, Reference
+from bert_parity.parity.verdict.scenarios import ScenarioTrace, SuiteJudge, loosened
+
+# How many times one model's error, over its allowance, may differ from one batch to another.
+_BETWEEN_BATCHES = 10
 
 
 def oracle_for(fixture: Fixture, settings: Settings) -> Oracle:
@@ -38,8 +51,27 @@ def oracle_for(fixture: Fixture, settings: Settings) -> Oracle:
 
 
 class EncoderWorkload(Workload[FixtureSummary]):
-    def __init__(self, fixture: Fixture, settings: Settings) -> None:
+    """
+    Args:
+        suites: The scenarios of each trace, if they were run elsewhere.
+        shrinks: Whether a failure is shrunk even in a check of the fixture's batch alone.
+    """
+
+    def __init__(
+        self,
+        fixture: Fixture,
+        settings: Settings,
+        suites: Mapping[str, Suite] | None = None,
+        shrinks: bool = False,
+    ) -> None:
         super().__init__(settings)
+        self.suite, self._suites = Suite(), suites
+        self._shrinks = shrinks
+        self._live: tuple[Pool, Lineup] | None = None  # While the targets can be run again.
+        self._scenario_judge = SuiteJudge(self.settings)
+        self._slack: dict[str, float] = {}
+        self._keeps_workers = False
+        self._plain: Fixture | None = None
         self._fixture, self._oracle = fixture, oracle_for(fixture, self.settings)
         self._reference: Reference = OracleReference(self._oracle, settings.forward_only)
         self._model: Tensors | None = None  # The trace of a reference model, in the tested dtype.
@@ -49,16 +81,20 @@ class EncoderWorkload(Workload[FixtureSummary]):
         fixture, settings = self._fixture, self.settings
         require_disk(fixture, settings.dtype, len(lineup.everyone), pool.folder)
         pool.progress(f"running the targets on {fixture.source}; the oracle uses {self._oracle.xp.__name__}")
+        self._live, self.suite = (pool, lineup), suite_for(fixture, settings, lineup)
+        self._shrinks |= bool(self.suite.scenarios)
+        job = Job(settings, scenarios=pool.store_scenarios(self.suite.scenarios, fixture))
         if lineup.reference:
-            feeds = self._run_reference(pool, lineup.reference)
-            return self._submit(pool, lineup.targets, Job(settings, feeds=feeds, variant=True))
+            job = replace(job, variant=True)
+            feeds = self._run_reference(pool, lineup.reference, job)
+            return self._submit(pool, lineup.targets, replace(job, feeds=feeds))
         # The fused targets go first, since they need not wait for the oracle to work out each layer's input.
-        started = self._submit(pool, [target for target in lineup.targets if target.fused], Job(settings))
+        started = self._submit(pool, [target for target in lineup.targets if target.fused], job)
         rest, feeds = [target for target in lineup.targets if not target.fused], None
         if rest and self._oracle.depth > 1 and not settings.dropout:
             with np.errstate(all="ignore"):
                 feeds = pool.store_feeds(self._reference.feeds(), settings)
-        return started | self._submit(pool, rest, Job(settings, feeds=feeds))
+        return started | self._submit(pool, rest, replace(job, feeds=feeds))
 
     def judge(self, traces: Traces, progress: Progress) -> Result[FixtureSummary]:
         def comparable() -> dict[str, Tensors]:
@@ -74,25 +110,160 @@ class EncoderWorkload(Workload[FixtureSummary]):
         ]
         names = list(comparable())
         pairs = [Pair(names[0], name, found) for name in names if (found := judgements[name].against_first)]
+        self._judge_scenarios([item for item in results if item.name in names], comparable(), progress)
+        suite = max((self._suites or {"": self.suite}).values(), key=lambda item: len(item.scenarios))
         return Result(
-            _summary(fixture, self._model), settings, results, pairs, gaps.of_check(fixture, settings)
+            _summary(fixture, self._model), settings, results, pairs, gaps.of_check(fixture, settings, suite)
         )
 
     def diagnose(self, result: TargetResult, trace: Tensors) -> None:
-        assert result.divergence is not None
-        if self._reference_is_bert:
-            result.findings = diagnose(self._oracle, trace, self._judgements[result.name])
+        if result.scenarios[0].status == FAILED:
+            self._explain_own(result, trace)
         else:
-            why = "The reference differs from the oracle's BERT, so known faults cannot be replayed"
-            result.findings = [Finding(result.divergence.key, None, why)]
+            self._explain_scenario(result, trace)
+        result.module = _module_at(result.first_divergence, trace.header, self._fixture)
+
+    def _judge_scenarios(
+        self, results: Sequence[TargetResult], traces: Mapping[str, Tensors], progress: Progress
+    ) -> None:
+        judge = self._scenario_judge.judge
+        shared = {} if self._suites else judge(self.suite.scenarios, traces, progress)
+        for result in results:
+            name, suite = result.name, self._suite_of(result.name)
+            found = shared[name] if shared else judge(suite.scenarios, {name: traces[name]})[name]
+            if self.settings.overrides_allowance and any(item.status == FAILED for item in found):
+                self._slack[name] = self._accepted_error(traces[name]) if result.status == PASSED else 1.0
+                found = [loosened(item, self._slack[name]) for item in found]
+            add_results(result, found, suite)
+
+    def _accepted_error(self, trace: Tensors) -> float:
+        """The factor on the scenarios' allowances, for a model that passed only by the user's tolerance."""
+        measured = replace(self.settings, rtol=None, atol=None)
+        comparisons = Judge(self._fixture, measured, self._reference).judge_stack({"": trace})[""].comparisons
+        worst = max(item.ratio for item in comparisons if item.key.name != "key.bias")
+        return _BETWEEN_BATCHES * worst if 1 < worst < math.inf else 1.0
+
+    def _suite_of(self, name: str) -> Suite:
+        return self._suites[name] if self._suites else self.suite
+
+    def _findings(self, oracle: Oracle, trace: Tensors, judgement: Judgement) -> list[Finding]:
+        if self._reference_is_bert:
+            return diagnose(oracle, trace, judgement)
+        why = "The reference differs from the oracle's BERT, so known faults cannot be replayed"
+        return [Finding(judgement.failures[0].key, None, why)]
+
+    def _explain_own(self, result: TargetResult, trace: Tensors) -> None:
+        judgement, header, result.scenario = self._judgements[result.name], trace.header, OWN
+        result.findings = self._findings(self._oracle, trace, judgement) if result.divergence else []
+        result.findings += failures.changed_findings(header.changed, self._oracle.depth)
+        if not self._shrinks or not self._live:
+            return
+        seen = [item for item in judgement.failures if failures.shows_from_outside(item)]
+        if self.settings.overrides_allowance:
+            result.smallest = failures.unshrunk(self._fixture, "the given tolerance binds this batch alone")
+        elif not seen and not header.changed:
+            result.smallest = failures.unshrunk(self._fixture, "only the runs on the whole fixture show it")
+        else:
+            own, alone = failures.own_scenario(self._fixture, header), partial(self._run_alone, result.name)
+            result.smallest = failures.smallest_failure(own, seen, header, alone, None)
+
+    def _explain_scenario(self, result: TargetResult, trace: Tensors) -> None:
+        """A scenario shows only results. To see inside the model, it is checked again as a fixture."""
+        suite, outcomes = (
+            self._suite_of(result.name),
+            {item.name: item for item in result.scenarios_that(FAILED)},
+        )
+        failed = [scenario for scenario in suite.scenarios if scenario.name in outcomes]
+        alone = partial(self._run_alone, result.name)
+        repeated = failures.first_to_fail_alone(failed, alone) if self._live else None
+        scenario = repeated or failed[0]
+        outcome, fixture = outcomes[scenario.name], failures.as_fixture(scenario, trace.header)
+        result.scenario, result.batch = scenario.name, _summary(fixture, self._model)
+        if repeated and outcome.failures and (again := self._checked_again(result.name, fixture)):
+            result.findings, result.picture = again.findings, again.picture
+            result.divergence = again.divergence and replace(again.divergence, case=scenario.name)
+            result.comparisons += [
+                replace(item, case=scenario.name) for item in again.comparisons if not item.passed
+            ]
+        else:
+            self._explain_from_results(result, trace, scenario, outcome)
+        if repeated:
+            result.smallest = failures.smallest_failure(
+                scenario, outcome.failures, trace.header, alone, suite.model
+            )
+        elif self._live:
+            result.smallest = failures.unshrunk(fixture, "it fails only after the scenarios before it")
+
+    def _explain_from_results(
+        self, result: TargetResult, trace: Tensors, scenario: Scenario, outcome: ScenarioResult
+    ) -> None:
+        depth = scenario.fixture.config.num_hidden_layers
+        result.comparisons += outcome.failures
+        result.divergence = next(iter(outcome.failures), None)
+        if whole := [replace(item, case=CHAIN) for item in outcome.failures if not item.key.is_parameter]:
+            oracle = self._scenario_judge.oracle(scenario, trace.header.scenarios[scenario.name].dropout)
+            view = ScenarioTrace(trace, scenario.name, with_samples=False)
+            result.findings = self._findings(oracle, view, Judgement(whole))
+        elif outcome.reason and not outcome.failures:
+            result.findings = [
+                Finding(Key(depth - 1, FORWARD, "encoder.output"), None, outcome.reason.rstrip("."))
+            ]
+        result.findings += failures.changed_findings(outcome.changed, depth)
+
+    def _checked_again(self, name: str, fixture: Fixture) -> TargetResult | None:
+        """The result of one target on another fixture, if it fails there."""
+        assert self._live is not None
+        pool, lineup = self._live
+        # Weights that a scenario changed must be loaded, and its allowances are the measured ones.
+        kept = self.settings.keep_weights and all(
+            array is self._fixture.weights.get(key) for key, array in fixture.weights.items()
+        )
+        settings = replace(
+            self.settings, scenarios=OWN, skip_scenarios="", rtol=None, atol=None, keep_weights=kept
+        )
+        try:
+            workload = EncoderWorkload(fixture, settings)
+            workload._keeps_workers = True
+            started = workload.start(pool, Lineup([self._target(name)], lineup.reference))
+            (again,) = assess(workload, lambda: {name: started[name].result()}, pool.progress).targets
+        except InputError:
+            return None
+        return again if again.status == FAILED else None
+
+    def _run_alone(self, name: str, scenario: Scenario) -> ScenarioResult | None:
+        assert self._live is not None
+        pool, lineup = self._live
+        batch, length = scenario.fixture.mask.shape
+        pool.progress(f"shrinking the failure of {name}, {batch} x {length} tokens")
+        plain = self._fixture.with_call(PLAIN) if self._plain is None else self._plain
+        self._plain = plain
+        found = run_alone(pool, self._target(name), lineup.reference, plain, self.settings, scenario)
+        return found and loosened(found, self._slack.get(name, 1.0))
+
+    def _target(self, name: str) -> Target:
+        assert self._live is not None
+        return next(target for target in self._live[1].targets if target.name == name)
 
     def _submit(self, pool: Pool, targets: Sequence[Target], job: Job) -> Started:
-        timeout = default_timeout(self._fixture)
-        return {target.name: pool.submit(target, self._fixture, job, timeout) for target in targets}
+        """The process of a user's model waits for the verdict, since it is likely to be needed again."""
+        timeout = timeout_for(self._fixture, self.suite.scenarios)
+        return {
+            target.name: pool.submit(
+                target,
+                self._fixture,
+                replace(
+                    job,
+                    keep_worker=job.float64 or self._keeps_workers or (self._shrinks and not target.built_in),
+                ),
+                timeout,
+            )
+            for target in targets
+        }
 
-    def _run_reference(self, pool: Pool, model: Target) -> str | None:
+    def _run_reference(self, pool: Pool, model: Target, usual: Job) -> str | None:
         """Run the user's model in float64 and in the tested dtype, and return the feeds that it gives."""
         settings = replace(self.settings, keep_weights=False)  # It always gets the fixture's weights.
+        usual = replace(usual, settings=settings)
 
         def trace(job: Job) -> Tensors:
             outcome = self._submit(pool, [model], job)[model.name].result()
@@ -103,10 +274,11 @@ class EncoderWorkload(Workload[FixtureSummary]):
                 raise InputError(f"The reference {model.name} differs from run to run. Turn its dropout off.")
             return outcome
 
-        exact, feeds = trace(Job(settings, float64=True, variant=True)), None
+        exact, feeds = trace(replace(usual, float64=True)), None
         if self._oracle.depth > 1:
             feeds = pool.store_feeds(ModelReference(exact, exact).feeds(), settings)
-        self._model = trace(Job(settings, feeds=feeds, variant=True))
+        self._model = trace(replace(usual, feeds=feeds))
+        self._scenario_judge = SuiteJudge(self.settings, (exact, self._model))
         self._reference = FlooredReference(ModelReference(exact, self._model), self._reference, self._model)
         return feeds
 
@@ -133,18 +305,32 @@ class EncoderWorkload(Workload[FixtureSummary]):
 
 
 def _result(name: str, trace: Tensors, judgement: Judgement, depth: int, settings: Settings) -> TargetResult:
-    failures = judgement.failures
-    result = TargetResult(
-        name, FAILED if failures else PASSED, trace.header, comparisons=judgement.comparisons
-    )
+    failed = judgement.failures
+    status = FAILED if failed or trace.header.changed else PASSED
+    result = TargetResult(name, status, trace.header, comparisons=judgement.comparisons)
     result.not_checked = gaps.of_target(trace.header, judgement, depth, settings)
-    if failures:
-        result.divergence = failures[0]
-        shown, picture = judgement.pictures.get(failures[0].key[1:], (None, None))
-        result.picture = picture if shown is failures[0] else None
+    if failed:
+        result.divergence = failed[0]
+        shown, picture = judgement.pictures.get(failed[0].key[1:], (None, None))
+        result.picture = picture if shown is failed[0] else None
     elif missing := gaps.essential(trace.header, judgement, depth):
         result.status, result.reason = ERROR, f"compared nothing of {missing}, so nothing is proved"
     return result
+
+
+def _module_at(key: Key | None, header: Header, fixture: Fixture) -> str | None:
+    """The module that owns a parameter or writes a tensor, or failing that its layer."""
+    if key is None:
+        return None
+    architecture = fixture.architecture
+    writers = (role for role in architecture.roles.values() if role.writes == key.name)
+    role = architecture.owner(key.name) or next(writers, None)
+    if key.in_encoder:
+        inner = header.modules.get(f"{key.layer}.{role.name}") if role else None
+        return inner or header.modules.get(str(key.layer)) or None
+    if key.name == "embeddings.output":
+        return header.modules.get("embeddings.word", "").rpartition(".")[0] or None
+    return header.modules.get(role.name if role else key.name.partition(".")[0]) or None
 
 
 def _summary(fixture: Fixture, reference: Tensors | None) -> FixtureSummary:

@@ -13,8 +13,12 @@ from bert_parity.fixtures.core.errors import InputError
 from bert_parity.fixtures.formats.safe_hdf5 import create_hdf5, open_hdf5, text_attribute
 from bert_parity.fixtures.io.fixture_file import load_fixture, save_fixture
 from bert_parity.fixtures.scenarios.fixture import Fixture
+from bert_parity.fixtures.scenarios.plans import ALL, names_in
+from bert_parity.fixtures.scenarios.scenario import Scenario
+from bert_parity.fixtures.scenarios.suite import Suite
 from bert_parity.parity.core.results import FixtureSummary, Result
 from bert_parity.parity.core.settings import Settings
+from bert_parity.parity.core.suite_file import read_scenarios, write_scenarios
 from bert_parity.parity.core.trace import FORMAT, Trace
 from bert_parity.parity.pipeline.encoder import EncoderWorkload
 from bert_parity.parity.pipeline.stages import assess
@@ -24,12 +28,13 @@ PathLike = str | os.PathLike[str]
 _FIXTURE = "fixture"
 
 
-def export_trace(trace: Trace, fixture: Fixture, path: PathLike) -> None:
+def export_trace(trace: Trace, fixture: Fixture, path: PathLike, scenarios: Sequence[Scenario] = ()) -> None:
     with tempfile.TemporaryDirectory(prefix="bert-parity-") as folder, create_hdf5(path) as out:
         save_fixture(fixture, stored := Path(folder, "fixture.h5"))
         with h5py.File(trace.path) as tensors, h5py.File(stored) as inputs:
             _copy(tensors, out)
             _copy(inputs, out.create_group(_FIXTURE))
+        write_scenarios(out, [item for item in scenarios if item.name in trace.header.scenarios], fixture)
 
 
 def is_trace(path: PathLike) -> bool:
@@ -57,14 +62,27 @@ def compare_traces(paths: Sequence[str], settings: Settings) -> Result[FixtureSu
             )
         except (InputError, TypeError) as error:
             raise InputError(f"{paths[0]}: its header is damaged ({error}). Record it again.") from None
-        workload = EncoderWorkload(_fixture_of(traces[0]), settings)
+        fixture = _fixture_of(traces[0])
         targets = [trace.header.target for trace in traces]
         names = [
             name if targets.count(name) == 1 else f"{name} ({path})"
             for name, path in zip(targets, paths, strict=True)
         ]
         named = dict(zip(names, traces, strict=True))
-        return assess(workload, lambda: named)
+        suites = {name: _suite_of(trace, fixture, settings) for name, trace in named.items()}
+        return assess(EncoderWorkload(fixture, settings, suites), lambda: named)
+
+
+def _suite_of(trace: Trace, fixture: Fixture, settings: Settings) -> Suite:
+    """Those that it was recorded on, less any that `settings` leaves out. Version 1 has none."""
+    with open_hdf5(trace.path) as file:
+        scenarios = read_scenarios(file, fixture)
+    if {item.name for item in scenarios} != trace.header.scenarios.keys():
+        raise InputError(f"{trace.path}: some of its scenarios are missing. Record it again.")
+    left_out = (names_in(ALL) - names_in(settings.scenarios)) | names_in(
+        settings.skip_scenarios, "--skip-scenarios"
+    )
+    return Suite([item for item in scenarios if item.name not in left_out])
 
 
 def _require_alike(first: Trace, other: Trace) -> None:

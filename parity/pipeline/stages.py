@@ -10,7 +10,7 @@ import numpy as np
 
 from bert_parity.fixtures.core.errors import InputError
 from bert_parity.kernels.backends import cuda_problem
-from bert_parity.parity.core.results import ERROR, SKIPPED, Result, Subject, TargetResult
+from bert_parity.parity.core.results import ERROR, FAILED, SKIPPED, Result, Subject, TargetResult
 from bert_parity.parity.core.settings import Settings
 from bert_parity.parity.core.trace import Tensors
 from bert_parity.parity.runners.pool import Outcome, Pool, Progress
@@ -104,7 +104,7 @@ def assess(
                 judged[name] = TargetResult(
                     name, outcome.status, reason=outcome.reason, output=outcome.output
                 )
-            elif judged[name].divergence:
+            elif judged[name].status == FAILED:
                 progress(f"diagnosing {name}")
                 workload.diagnose(judged[name], outcome)
             result.targets.append(judged[name])

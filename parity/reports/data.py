@@ -5,7 +5,7 @@ import math
 from typing import Any
 
 from bert_parity.parity.core.comparison import Comparison
-from bert_parity.parity.core.results import FixtureSummary, Pair, Result, TargetResult
+from bert_parity.parity.core.results import FixtureSummary, Pair, Result, SmallestFailure, TargetResult
 from bert_parity.parity.core.tensors import Key
 from bert_parity.parity.reports.wording import position, verdict_line
 
@@ -85,8 +85,10 @@ def _target(result: TargetResult, subject: FixtureSummary) -> dict[str, Any]:
     return {
         **status_data(result),
         "cause": result.cause,
-        "first_divergence": first and _key(first),
-        "worst_element": seen and _key(seen.key) | position(seen, subject),
+        "first_divergence": first and _key(first) | {"scenario": result.scenario, "module": result.module},
+        "worst_element": seen and _key(seen.key) | position(seen, result.batch or subject),
+        "scenarios": scenario_data(result),
+        "smallest_failure": result.smallest and _smallest(result.smallest),
         "findings": [
             _key(item.key) | {"cause": item.cause, "detail": item.detail, "remedy": item.remedy or None}
             for item in result.findings
@@ -100,6 +102,24 @@ def _target(result: TargetResult, subject: FixtureSummary) -> dict[str, Any]:
             _key(item.key) | {"run": item.case} | comparison_data(item)
             for item in sorted(result.comparisons, key=lambda item: item.key.order)
         ],
+    }
+
+
+def scenario_data(result: TargetResult) -> list[dict[str, Any]]:
+    reasons = ({"reason": item.reason} if item.reason else {} for item in result.scenarios)
+    return [
+        {"name": item.name, "status": item.status} | reason
+        for item, reason in zip(result.scenarios, reasons, strict=True)
+    ]
+
+
+def _smallest(smallest: SmallestFailure) -> dict[str, Any]:
+    fixture = smallest.fixture
+    return {
+        "shape": list(fixture.mask.shape),
+        "lengths": fixture.lengths.tolist(),
+        "call": fixture.call.departures(),
+        "boundaries": smallest.boundaries,
     }
 
 

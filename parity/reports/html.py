@@ -5,7 +5,15 @@ from collections.abc import Iterable, Iterator
 from html import escape
 from pathlib import Path
 
-from bert_parity.parity.core.results import ERROR, FAILED, PASSED, SKIPPED, Result, TargetResult
+from bert_parity.parity.core.results import (
+    ERROR,
+    FAILED,
+    PASSED,
+    SKIPPED,
+    Result,
+    ScenarioResult,
+    TargetResult,
+)
 from bert_parity.parity.reports import figures, wording
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
@@ -20,6 +28,7 @@ def web_page(report: Result) -> str:
         report.exit_status,
         f'<p class="soft">{escape("; ".join(wording.subject_lines(report)))}</p>',
         *(block for result in results for block in _findings(result, named=len(results) > 1)),
+        _scenario_table(report),
         *(block for result in results for block in _target(result, report)),
         f"<h2>Not checked</h2>{_list(notes)}",
     )
@@ -51,6 +60,43 @@ def _findings(result: TargetResult, named: bool) -> Iterator[str]:
             f"<b>{escape(finding.cause or 'unexplained')}</b> at {escape(place)}. {escape(finding.detail)}."
         )
         yield f'<div class="finding"><p>{owner}{what}</p>{remedy}</div>'
+    if result.smallest:
+        yield f"<p>{owner}{escape('. '.join(wording.smallest_lines(result.smallest)))}.</p>"
+    yield from (f"<p>{owner}{escape(line)}</p>" for line in wording.skip_lines(result))
+
+
+def _scenario_table(report: Result) -> str:
+    """A row for each scenario and a column for each target. Rows that all passed are folded away."""
+    results = [result for result in report.targets if result.scenarios]
+    columns = [{item.name: item for item in result.scenarios} for result in results]
+    names = list(dict.fromkeys(name for column in columns for name in column))
+    if len(names) < 2:
+        return ""
+
+    def table(chosen: list[str]) -> str:
+        head = "".join(f"<th>{escape(result.name)}</th>" for result in results)
+        rows = [f"<tr><th>Scenario</th>{head}</tr>"]
+        for name in chosen:
+            cells = "".join(_scenario_cell(column.get(name)) for column in columns)
+            rows.append(f"<tr><th>{escape(name)}</th>{cells}</tr>")
+        return f'<div class="scroll"><table class="scenarios">{"".join(rows)}</table></div>'
+
+    notable = {item.name for result in results for item in result.scenarios if item.status != PASSED}
+    parts = ["<h2>Scenarios <small>with the worst error over allowance</small></h2>"]
+    if notable:
+        parts.append(table([name for name in names if name in notable]))
+    if clean := [name for name in names if name not in notable]:
+        summary = f"<summary>{wording.count(len(clean), 'scenario')} passed</summary>"
+        parts.append(f"<details>{summary}{table(clean)}</details>")
+    return "".join(parts)
+
+
+def _scenario_cell(item: ScenarioResult | None) -> str:
+    if item is None:
+        return '<td class="soft">left out</td>'
+    detail = item.reason or (wording.ratio_text(item.worst_ratio) if item.comparisons else "")
+    status = f'<span class="{item.status}">{item.status}</span>'
+    return f'<td>{status} <span class="soft">{escape(detail)}</span></td>'
 
 
 def _target(result: TargetResult, report: Result) -> Iterator[str]:
@@ -61,7 +107,7 @@ def _target(result: TargetResult, report: Result) -> Iterator[str]:
     if result.divergence:
         lines = [
             f"First divergence: {result.first_divergence}",
-            *wording.mismatch_lines(result.divergence, report.subject),
+            *wording.mismatch_lines(result.divergence, result.batch or report.subject),
         ]
         yield f"<p>{escape('. '.join(lines))}.</p>"
     for pair in report.pairs:
@@ -69,7 +115,9 @@ def _target(result: TargetResult, report: Result) -> Iterator[str]:
             yield f"<p>With {escape(pair.first)}: {escape(wording.pair_line(pair))}.</p>"
     if result.comparisons:
         yield figures.heat_map(result, report.subject) + figures.legend()
-        pictures = figures.depth_chart(result, report.subject) + figures.token_map(result, report.subject)
+        pictures = figures.depth_chart(result, report.subject) + figures.token_map(
+            result, result.batch or report.subject
+        )
         yield f'<div class="figures">{pictures}</div>'
 
 

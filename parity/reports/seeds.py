@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from bert_parity.parity.core.results import SKIPPED, Pair, Result
-from bert_parity.parity.reports.data import pair_data, status_data
+from bert_parity.parity.reports.data import pair_data, scenario_data, status_data
 from bert_parity.parity.reports.wording import VERDICTS, bits_line, count, ratio_text
 
 
@@ -38,7 +38,8 @@ def seed_data(report: Result) -> dict[str, Any]:
         "seed": report.settings.seed,
         "exit_status": report.exit_status,
         "targets": [
-            status_data(item) | {"cause": item.cause, "worst_ratio": item.worst_ratio}
+            status_data(item)
+            | {"cause": item.cause, "worst_ratio": item.worst_ratio, "scenarios": scenario_data(item)}
             for item in report.targets
         ],
         "pairs": [pair_data(pair) for pair in report.pairs],

@@ -21,7 +21,7 @@ def describe(report: Result) -> str:
     return paragraphs(
         wording.subject_lines(report),
         _table(ran, report.subject.layers),
-        summaries(report, lambda result: [_summary(result, report)]),
+        summaries(report, lambda result: [_summary(result, report), *wording.refusal_lines(result)]),
         not_checked(report) if ran else [],
         *([f"{item.name}:", *diagnosis_lines(item, report.subject)] for item in ran if item.status == FAILED),
         [wording.verdict_line(report)],
@@ -34,6 +34,9 @@ def paragraphs(*blocks: Iterable[str]) -> str:
 
 def diagnosis_lines(result: TargetResult, subject: FixtureSummary) -> Iterator[str]:
     yield f"  First divergence: {result.first_divergence}"
+    if result.batch:
+        subject = result.batch
+        yield f"    In scenario {result.scenario}, {' x '.join(map(str, subject.mask.shape))} tokens"
     if result.divergence:
         if result.divergence.key != result.first_divergence:
             yield f"    First seen at {result.divergence.key}"
@@ -46,6 +49,11 @@ def diagnosis_lines(result: TargetResult, subject: FixtureSummary) -> Iterator[s
             yield _wrapped(f"Remedy: {finding.remedy}.", "    ")
     if len(groups) > _MOST_FINDINGS:
         yield f"  And {len(groups) - _MOST_FINDINGS} more, which --json and --html list."
+    if result.smallest:
+        first, *boundaries = wording.smallest_lines(result.smallest)
+        yield f"  {first}"
+        yield from (f"    {line}" for line in boundaries)
+    yield from (f"  {line}" for line in wording.skip_lines(result))
 
 
 def _table(results: Sequence[TargetResult], depth: int) -> Iterator[str]:
@@ -96,7 +104,12 @@ def _summary(result: TargetResult, report: Result) -> str:
         for pair in report.pairs
         if pair.second == result.name
     )
-    return f" on {result.backend}{tf32}, {len(result.comparisons)} comparisons{''.join(pairs)}"
+    facts = [
+        f"{result.backend}{tf32}",
+        f"{len(result.comparisons)} comparisons",
+        wording.scenario_tally(result),
+    ]
+    return f" on {', '.join(filter(None, facts))}{''.join(pairs)}"
 
 
 def not_checked(report: Result) -> Iterator[str]:

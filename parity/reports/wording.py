@@ -1,20 +1,27 @@
 """Sentences that the text, the web page and the pytest cases share."""
 
 import math
+import re
 from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
+from bert_parity.fixtures.core.errors import some_of
+from bert_parity.fixtures.scenarios.plans import OWN
 from bert_parity.parity.core.comparison import Comparison
 from bert_parity.parity.core.results import (
     ERROR,
     FAILED,
     PASSED,
+    REFUSED,
     SKIPPED,
     Finding,
     FixtureSummary,
     Pair,
     Result,
+    ScenarioResult,
+    SmallestFailure,
+    TargetResult,
 )
 from bert_parity.parity.core.tensors import CHAIN, ISOLATED, PROBE, QKV, SEGMENTED, UNTYPED, WEIGHTS
 
@@ -29,6 +36,7 @@ _RUNS = {
     SEGMENTED: "in a call with two token types",
     WEIGHTS: "in the loaded weights",
 }
+_MOST_SPELLED = 32  # Entries of a mask.
 _BY_HEAD = (*QKV, "attention.context")
 
 
@@ -57,6 +65,9 @@ def verdict_parts(report: Result, words: Mapping[str, str] = STATUS_WORDS) -> li
     parts = [f"{', '.join(names[status])} {word}" for status, word in words.items() if names[status]]
     if not names[FAILED]:
         parts += [f"{pair.first} and {pair.second} differ" for pair in report.pairs if not pair.passed]
+    for item in report.targets:
+        if refused := item.scenarios_that(REFUSED):
+            parts.append(f"{item.name} refused {', '.join(scenario.name for scenario in refused)}")
     if required := [item.name for item in report.targets if item.required and item.status == SKIPPED]:
         parts.append(f"{', '.join(required)} had to run")
     return parts
@@ -85,8 +96,9 @@ def mismatch_lines(comparison: Comparison, subject: FixtureSummary) -> list[str]
     values = f"{difference.actual:.7g}, expected {difference.expected:.7g}"
     if difference.non_finite:
         return [f"{count(difference.non_finite, 'element')} not finite, the first at {where}: {values}"]
+    run = _RUNS.get(comparison.case, f"in scenario {comparison.case}")
     lines = [
-        f"Error {ratio_text(comparison.ratio)} times the allowance, {_RUNS[comparison.case]}",
+        f"Error {ratio_text(comparison.ratio)} times the allowance, {run}",
         f"Worst at {where}: {values}",
     ]
     if difference.excess > allowance.atol:
@@ -94,6 +106,42 @@ def mismatch_lines(comparison: Comparison, subject: FixtureSummary) -> list[str]
     else:
         needed = f"each element passes, but the rms error {difference.rms:.2g} is above {allowance.rms:.2g}"
     return [*lines, f"Allowed rtol={allowance.rtol:.2g}, atol={allowance.atol:.2g}; {needed}"]
+
+
+def scenario_tally(result: TargetResult) -> str:
+    """Empty if only the fixture's own batch was run."""
+    counts = [
+        f"{len(found)} {status}" for status in (FAILED, REFUSED) if (found := result.scenarios_that(status))
+    ]
+    total = count(len(result.scenarios), "scenario") if len(result.scenarios) > 1 else ""
+    return total and total + (f" ({', '.join(counts)})" if counts else "")
+
+
+def refusal_lines(result: TargetResult) -> list[str]:
+    """Each error once, with the scenarios that met it. Numbers in a message are taken to be sizes."""
+    groups: dict[str, list[ScenarioResult]] = {}
+    for item in result.scenarios_that(REFUSED):
+        groups.setdefault(re.sub(r"\d+", "", item.reason), []).append(item)
+    return [
+        f"Refused {some_of([item.name for item in group])}: {group[0].reason}" for group in groups.values()
+    ]
+
+
+def smallest_lines(smallest: SmallestFailure) -> list[str]:
+    mask = smallest.fixture.mask
+    size = f"{count(len(mask), 'sequence')} of {count(mask.shape[1], 'token')}"
+    if not mask.all():
+        rows = " ".join("".join(map(str, row)) for row in mask)
+        size += f", with the mask {rows}" if mask.size <= _MOST_SPELLED else f", {mask.sum()} real"
+    return [f"Smallest failure: {size}", *(f"It {words}" for words in smallest.boundaries)]
+
+
+def skip_lines(result: TargetResult) -> list[str]:
+    """How to skip the scenarios that failed, unless the fixture's own batch failed too."""
+    if result.scenario in (None, OWN):
+        return []
+    names = ",".join(item.name for item in result.scenarios_that(FAILED))
+    return [f"If the model is not meant for these scenarios, give --skip-scenarios {names}"]
 
 
 def grouped_findings(findings: Iterable[Finding]) -> list[tuple[str, Finding]]:

@@ -8,8 +8,9 @@ import numpy as np
 
 from bert_parity.encoders.recording import recording
 from bert_parity.fixtures.model.config import BertConfig
+from bert_parity.fixtures.scenarios.call import PLAIN, Call
 from bert_parity.fixtures.scenarios.fixture import Fixture
-from bert_parity.fixtures.scenarios.scenario import PLAIN, Call, Scenario
+from bert_parity.fixtures.scenarios.scenario import Scenario
 from bert_parity.parity.core.tensors import BACKWARD, FORWARD, Key
 from bert_parity.parity.runners.framework import Framework, framework_module, serving
 from bert_parity.parity.runners.module_runner import ModuleRunner
@@ -35,7 +36,8 @@ def opened(target: Target, fixture: Fixture, config: BertConfig, job: Job) -> It
         if settings.dropout and not fused:
             raise CannotRun("it cannot take our dropout masks")
         if target.name == "paddle-static":
-            program = build(config, job.compute_dtype, settings.dropout is not None, settings.dropout_key)
+            training = settings.dropout is not None or fixture.call.training
+            program = build(config, job.compute_dtype, training, settings.dropout_key)
             yield ProgramRunner(target, fixture, job, framework, backend, program)
         else:
             yield ModuleRunner(target, fixture, job, framework, backend, build(config, job.compute_dtype))
@@ -57,7 +59,9 @@ class ProgramRunner(LoadingRunner):
 
     def takes(self, scenario: Scenario) -> bool:
         """A program is fed copies of arrays, and runs forward and backward at once."""
-        return scenario.call in (PLAIN, Call(other_call="before"), Call(training=True))
+        call = scenario.call
+        follows = call.other_call if call.follows_another else PLAIN.other_call
+        return call == Call(other_call=follows, training=call.training) and not scenario.needs_ids
 
     def set_parameter(self, name: str, array: np.ndarray) -> None:
         self.program.set_parameter(name, array)

@@ -8,7 +8,10 @@ from bert_parity.parity.runners.run import Run
 
 def given_tensor(framework: Framework, run: Run, name: str, array: np.ndarray) -> Tensor:
     """`array` in the scenario's layout. `name` is what a report calls it, if the model changes it."""
-    tensor = viewed(framework, run, framework.tensor(stored(run, array)))
+    if run.scenario.call.layout == "expanded" and array.ndim > 1 and (array == array[:1]).all():
+        tensor = framework.expanded(framework.tensor(array[:1]), array.shape)
+    else:
+        tensor = viewed(framework, run, framework.tensor(stored(run, array)))
     watch(framework, run, name, tensor)
     return tensor
 

@@ -70,6 +70,10 @@ class Framework(ABC):
     def permuted(self, tensor: Tensor, axes: list[int]) -> Tensor:
         """A view with its axes in this order."""
 
+    def expanded(self, tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
+        """Repeated along its axes of size 1, as a view if the framework has such views."""
+        return tensor.expand(list(shape))
+
     @abstractmethod
     def assign(self, parameter: Tensor, array: np.ndarray) -> None: ...
 

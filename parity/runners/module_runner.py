@@ -1,6 +1,7 @@
 """The runner of a `torch.nn.Module` or a `paddle.nn.Layer`."""
 
 import contextlib
+from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
@@ -8,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from bert_parity.encoders.recording import recording
+from bert_parity.fixtures.scenarios.call import PLAIN
 from bert_parity.fixtures.scenarios.fixture import Fixture
-from bert_parity.fixtures.scenarios.scenario import PLAIN, Scenario
+from bert_parity.fixtures.scenarios.scenario import Scenario
 from bert_parity.parity.core.tensors import BACKWARD, CHAIN, FORWARD, Key
 from bert_parity.parity.core.trace import Header
 from bert_parity.parity.runners import caller, calling
@@ -83,7 +85,7 @@ class ModuleRunner(LoadingRunner):
             return False
         if not self._is_whole:
             optional = calling.second_is_optional(self.module) or self.framework.stock_call(self.module)
-            return not call.given_positions and (not call.no_mask or bool(optional))
+            return not (call.given_positions or scenario.needs_ids) and (not call.no_mask or bool(optional))
         arguments, tokens = calling.TokenArguments(self.module), fixture.tokens
         if tokens is None:
             return fixture.mask.shape[1] <= fixture.config.max_position_embeddings
@@ -102,12 +104,23 @@ class ModuleRunner(LoadingRunner):
         with (
             framework.running(gradients=not (settings.forward_only or call.no_gradients)),
             contextlib.nullcontext() if settings.forward_only else framework.fast_paths_disabled(),
+            self._training() if call.training and settings.dropout is None else contextlib.nullcontext(),
         ):
             if call.accumulated:
                 part = upstream * (np.arange(upstream.shape[-1]) % 2).astype(np.float32)
                 self._pass(run, hidden, part)
                 upstream = upstream - part
             return self._pass(run, hidden, upstream)
+
+    @contextlib.contextmanager
+    def _training(self) -> Iterator[None]:
+        """The config's rates are 0, but a model may have some of its own."""
+        self.module.train()
+        try:
+            with self.dropout_disabled():
+                yield
+        finally:
+            self.module.eval()
 
     def _pass(self, run: Run, hidden: Tensor, upstream: np.ndarray) -> np.ndarray:
         """Forward, and backward if the scenario says so."""
@@ -142,7 +155,7 @@ class ModuleRunner(LoadingRunner):
         return rows
 
     def _observed(self, run: Run, observer: Observer) -> AbstractContextManager[Any]:
-        if not run.scenario.observed:
+        if not run.scenario.observed or run.scenario.call.accumulated:  # Each pass has only a part.
             return contextlib.nullcontext()
         if self.fused:
             return recording(run.put_fused)
@@ -213,6 +226,7 @@ class ModuleRunner(LoadingRunner):
             if whole:
                 model = WholeModel(framework, self._modules, self.names, run)
                 result = model(hidden, mask)
+                self.embedded = self.embedded or model.embedded
                 if run.case == CHAIN:
                     self.embedded = model.embedded
                     self.not_checked += model.not_checked

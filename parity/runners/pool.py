@@ -10,11 +10,15 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
+import h5py
 import numpy as np
 
 from bert_parity.fixtures.core.errors import InputError, first_line
+from bert_parity.fixtures.scenarios.fixture import Fixture
+from bert_parity.fixtures.scenarios.scenario import Scenario
 from bert_parity.parity.core.results import ERROR
 from bert_parity.parity.core.settings import Settings
+from bert_parity.parity.core.suite_file import write_scenarios
 from bert_parity.parity.core.tensors import CHAIN, Key
 from bert_parity.parity.core.trace import Header, Trace, writing
 from bert_parity.parity.runners.framework import FRAMEWORKS
@@ -52,7 +56,8 @@ class Pool:
         self.progress: Progress = progress or (lambda _: None)
         self._timeout, self._reuse = timeout, reuse
         self._numbers = itertools.count()
-        self._saved: Path | None = None
+        # By the inputs' id, which holding them keeps unique.
+        self._saved: dict[int, tuple[Inputs, Path]] = {}
         self._workers: dict[str, Worker] = {}
         at_once = 1 if in_turn else max(2, min(len(targets), usable_cores()))
         with contextlib.ExitStack() as stack:
@@ -74,27 +79,42 @@ class Pool:
     def forget(self) -> None:
         """Remove the last inputs and their traces."""
         self._files.close()
-        self._saved = None
+        self._saved.clear()
 
-    def submit(self, target: Target, inputs: Inputs, job: Job, timeout: float) -> Future[Outcome]:
+    def submit(
+        self, target: Target, inputs: Inputs, job: Job, timeout: float, quiet: bool = False
+    ) -> Future[Outcome]:
         """Start a target. The user's timeout outranks this one. Until `forget`, `inputs` may not change."""
         job = replace(job, trace=str(self._new_file()))
+        progress: Progress = (lambda _: None) if quiet else self.progress
         if target.function is not None or target.name not in self._workers:
             done: Future[Outcome] = Future()
-            done.set_result(self._outcome(target, job, lambda: attempt(target, inputs, job)))
+            done.set_result(self._outcome(target, job, lambda: attempt(target, inputs, job), progress))
             return done
-        if self._saved is None:
-            self._saved = self._new_file()
-            save_inputs(inputs, self._saved)
-        worker, saved = self._workers[target.name], self._saved
+        if id(inputs) not in self._saved:
+            self._saved[id(inputs)] = inputs, self._new_file()
+            save_inputs(*self._saved[id(inputs)])
+        worker, saved = self._workers[target.name], self._saved[id(inputs)][1]
 
         def run() -> RunFailure | None:
-            failure = worker.run(saved, job, self._timeout or timeout)
-            if not (self._reuse or job.float64):  # A reference runs again, in the tested dtype.
+            failure = worker.run(
+                saved,
+                job,
+                self._timeout or timeout,
+                lambda step: progress(f"{target.name} is running, {step}"),
+            )
+            if not (self._reuse or job.keep_worker):
                 worker.stop()
             return failure
 
-        return self._executor.submit(self._outcome, target, job, run)
+        return self._executor.submit(self._outcome, target, job, run, progress)
+
+    def store_scenarios(self, scenarios: Sequence[Scenario], fixture: Fixture) -> str | None:
+        if not scenarios:
+            return None
+        with h5py.File(path := self._new_file(), "w") as file:
+            write_scenarios(file, scenarios, fixture)
+        return str(path)
 
     def store_feeds(self, feeds: Iterator[tuple[Key, np.ndarray]], settings: Settings) -> str | None:
         path = self._new_file()
@@ -104,16 +124,18 @@ class Pool:
             writer.finish(Header("feeds", "", settings.dtype))
             return str(path) if writer.written else None
 
-    def _outcome(self, target: Target, job: Job, run: Callable[[], RunFailure | None]) -> Outcome:
+    def _outcome(
+        self, target: Target, job: Job, run: Callable[[], RunFailure | None], progress: Progress
+    ) -> Outcome:
         start = time.monotonic()
         if failure := run():
-            self.progress(f"{target.name} did not run")
+            progress(f"{target.name} did not run")
             return failure
         try:
             trace = self._files.enter_context(contextlib.closing(Trace(job.trace)))
         except InputError as error:
             return RunFailure(ERROR, f"left no whole trace: {first_line(error)}")
-        self.progress(f"{target.name} ran on {trace.header.backend} ({time.monotonic() - start:.1f} s)")
+        progress(f"{target.name} ran on {trace.header.backend} ({time.monotonic() - start:.1f} s)")
         return trace
 
     def _new_file(self) -> Path:

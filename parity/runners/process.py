@@ -8,7 +8,8 @@ import subprocess
 import sys
 import threading
 import time
-from dataclasses import asdict
+from collections.abc import Callable
+from dataclasses import asdict, replace
 from io import BufferedReader
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
@@ -62,6 +63,10 @@ class _Tail:
         return self._kept.decode(errors="replace")
 
 
+def _during(step: str, failure: RunFailure) -> RunFailure:
+    return replace(failure, reason=f"{failure.reason} ({step})") if step else failure
+
+
 class Worker:
     """Starts at once, so that the framework is imported by the time there is a job."""
 
@@ -72,21 +77,27 @@ class Worker:
         self._running: tuple[subprocess.Popen[bytes], Connection] | None = None
         self._ensure_running()
 
-    def run(self, inputs: Path, job: Job, timeout: float) -> RunFailure | None:
+    def run(
+        self, inputs: Path, job: Job, timeout: float, on_step: Callable[[str], None]
+    ) -> RunFailure | None:
+        """Each step that the job announces has `timeout` anew."""
         if (running := self._ensure_running()) is None:
             return RunFailure(ERROR, "interrupted")
         process, connection = running
-        deadline = time.monotonic() + timeout
+        deadline, step = time.monotonic() + timeout, ""
         with contextlib.suppress(EOFError, OSError):
             connection.send_bytes(json.dumps({"inputs": str(inputs), "job": asdict(job)}).encode())
             # A child of the target's may hold the pipe open after the target has died.
-            while not connection.poll(0.2) and process.poll() is None:
-                if time.monotonic() > deadline:
-                    return self._hung(process, timeout)
-            if connection.poll():
-                reply = json.loads(connection.recv_bytes())
-                return reply and self._with_output(RunFailure(**reply))
-        return self._died(process)
+            while (ready := connection.poll(0.2)) or process.poll() is None or connection.poll():
+                if not ready:
+                    if time.monotonic() > deadline:
+                        return _during(step, self._hung(process, timeout))
+                elif isinstance(reply := json.loads(connection.recv_bytes()), str):
+                    deadline, step = time.monotonic() + timeout, reply
+                    on_step(step)
+                else:
+                    return reply and self._with_output(RunFailure(**reply))
+        return _during(step, self._died(process))
 
     def stop(self) -> None:
         """End the process and its children. Another job starts a new one."""

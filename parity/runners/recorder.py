@@ -3,6 +3,7 @@
 import contextlib
 from dataclasses import replace
 
+from bert_parity.fixtures.scenarios.call import PLAIN
 from bert_parity.fixtures.scenarios.fixture import Fixture
 from bert_parity.fixtures.scenarios.scenario import Scenario
 from bert_parity.parity.core.probes import probe_fixture, staged_fixture
@@ -10,29 +11,50 @@ from bert_parity.parity.core.tensors import CHAIN, FORWARD, ISOLATED, PROBE, Key
 from bert_parity.parity.core.trace import STAGE, STILL, Header, Trace, TraceWriter
 from bert_parity.parity.runners.run import Run
 from bert_parity.parity.runners.runner import Runner, opened
+from bert_parity.parity.runners.scenarios import SuiteRecorder, changed_tensors, perform
 from bert_parity.parity.runners.spec import Job, Target
 
 _MOST_STAGED = 2**25  # Parameters.
 
 
 def record(target: Target, fixture: Fixture, job: Job, writer: TraceWriter, header: Header) -> None:
+    suite = SuiteRecorder(target, fixture.with_call(PLAIN), job, writer, header)
     with opened(target, fixture, job, job.settings.dropout) as runner:
-        runner.load(remember_initial=True)
+        runner.load(remember_initial=not job.only_scenarios)
         header.forward_only |= not runner.has_gradients
-        chain = Run(job, Scenario(CHAIN, fixture, backward=not header.forward_only), writer, CHAIN)
-        output = runner.run(chain)
-        runner.record_weights(chain)
-        if not target.built_in and not job.settings.dropout:
-            header.repeatable = _output_again(runner, chain) == output.tobytes()
-        if job.feeds and runner.takes_feeds:
-            with contextlib.closing(Trace(job.feeds)) as feeds:
-                runner.run(replace(chain, case=ISOLATED, feeds=feeds, differentiated=set()))
-        _run_on(runner, chain, PROBE, probe_fixture(fixture, job.settings.precision))
-        for active in range(chain.depth if _needs_stages(chain) else 0):
-            _run_on(runner, chain, f"{STAGE}{active}", staged_fixture(fixture, active))
+        chain = None if job.only_scenarios else _record_fixture(runner, target, fixture, job, writer, header)
+        suite.run_on(runner)
         runner.describe(header)
-    if not header.repeatable:
+    del runner  # Or it would be in memory beside the next.
+    if chain and not header.repeatable:
         _record_without_dropout(target, chain)
+    suite.run_the_rest()
+
+
+def _record_fixture(
+    runner: Runner, target: Target, fixture: Fixture, job: Job, writer: TraceWriter, header: Header
+) -> Run:
+    """All the runs on the fixture's own batch. Returns the CHAIN."""
+    if fixture.call != PLAIN and not runner.takes(Scenario(CHAIN, fixture)):
+        header.not_checked.append("the way of calling that the fixture asks for, which it cannot be given")
+        fixture = fixture.with_call(PLAIN)
+    header.forward_only |= fixture.call.no_gradients
+    chain = Run(job, Scenario(CHAIN, fixture, backward=not header.forward_only), writer, CHAIN)
+    output = perform(runner, chain)
+    header.changed = changed_tensors(chain)
+    plain, fixture = fixture.call == fixture.call.modes, fixture.with_call(fixture.call.modes)
+    chain = replace(chain, scenario=replace(chain.scenario, fixture=fixture))
+    runner.record_weights(chain)
+    if not target.built_in and not job.settings.dropout:
+        first = output.tobytes() if plain else _output_again(runner, chain)
+        header.repeatable = _output_again(runner, chain) == first
+    if job.feeds and runner.takes_feeds:
+        with contextlib.closing(Trace(job.feeds)) as feeds:
+            runner.run(replace(chain, case=ISOLATED, feeds=feeds, differentiated=set()))
+    _run_on(runner, chain, PROBE, probe_fixture(fixture, job.settings.precision))
+    for active in range(chain.depth if _needs_stages(chain) else 0):
+        _run_on(runner, chain, f"{STAGE}{active}", staged_fixture(fixture, active))
+    return chain
 
 
 def _output_again(runner: Runner, chain: Run) -> bytes:

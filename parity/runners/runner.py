@@ -14,8 +14,9 @@ from typing import Any
 import numpy as np
 
 from bert_parity.fixtures.model.config import BertConfig
+from bert_parity.fixtures.scenarios.call import PLAIN
 from bert_parity.fixtures.scenarios.fixture import Fixture
-from bert_parity.fixtures.scenarios.scenario import PLAIN, Scenario
+from bert_parity.fixtures.scenarios.scenario import Scenario
 from bert_parity.parity.core.trace import Header
 from bert_parity.parity.runners.run import Run
 from bert_parity.parity.runners.spec import Job, Target
@@ -27,10 +28,12 @@ class Runner(ABC):
     Attributes:
         has_gradients: It can run a scenario backward.
         takes_feeds: It can run each layer alone, on the input and the gradient in `Run.feeds`.
+        replays_dropout: Its dropout masks are those of `Settings.dropout_key`.
     """
 
     has_gradients = False
     takes_feeds = False
+    replays_dropout = True
 
     @abstractmethod
     def run(self, run: Run) -> np.ndarray:
@@ -64,6 +67,7 @@ def opened(
     target: Target, fixture: Fixture, job: Job, dropout: float | None
 ) -> contextlib.AbstractContextManager[Runner]:
     """The target, built for the fixture's config. `dropout` replaces that config's rates."""
+    dropout = 0.0 if fixture.call.training and dropout is None else dropout
     config = fixture.config if dropout is None else with_dropout(fixture.config, dropout)
     return runtime_of(target).opened(target, fixture, config, job)
 

@@ -96,6 +96,8 @@ class Job:
         float64: Compute in float64, on values that are still rounded to the tested dtype.
         variant: The model may have parameters that BERT has not.
         recorder: The module whose `record(target, inputs, job, writer, header)` does the work.
+        scenarios: A file of scenarios, to run after the fixture's batch or, with `only_scenarios`, alone.
+        keep_worker: Another job may follow, so its process is not ended.
         options: What else that function needs, as JSON.
     """
 
@@ -106,6 +108,9 @@ class Job:
     variant: bool = False
     recorder: str = f"{__package__}.recorder"
     options: dict[str, Any] = field(default_factory=dict)
+    scenarios: str | None = None
+    only_scenarios: bool = False
+    keep_worker: bool = False
 
     @property
     def compute_dtype(self) -> str:

@@ -111,6 +111,11 @@ class LoadingRunner(Runner):
     def describe(self, header: Header) -> None:
         self.framework.fill_in(header, self.backend)
         header.fused = self.fused
+        header.modules = {str(layer): self.names.layer_path(layer) for layer in range(self._depth)}
+        for binding in self.names.bindings:
+            for layer, name in map(split_name, binding.canonical):
+                role = name.rpartition(".")[0]
+                header.modules[role if layer is None else f"{layer}.{role}"] = binding.name.rpartition(".")[0]
         header.extra_parameters = sorted(f"layer.{key.layer}.{key.name}" for key in self.extra.values())
         frozen = [item.name for item in self.names.bindings if self.is_frozen(item.name)]
         for names, note in (

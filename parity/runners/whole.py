@@ -54,7 +54,7 @@ class WholeModel:
         self.embedded = {
             "token_type": self._should_add_token_types(),
             "token_type_ids": self._arguments.takes("token_type_ids"),
-            "given_positions": self._counts_like_roberta(),
+            "given_positions": self._counts_like_roberta() or self._run.scenario.call.given_positions,
             "pooler": self._record_pooler(result),
         }
         if self._counts_like_roberta():

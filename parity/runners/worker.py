@@ -14,6 +14,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from bert_parity.parity.core.settings import Settings
+from bert_parity.parity.runners import heartbeat
 from bert_parity.parity.runners.jobs import attempt, load_inputs
 from bert_parity.parity.runners.runner import runtime_of
 from bert_parity.parity.runners.spec import Job, Target
@@ -29,6 +30,7 @@ def main(descriptor: int, name: str) -> None:
     threading.Thread(target=_listen, args=(connection, requests), daemon=True).start()
     with contextlib.suppress(Exception, SystemExit):  # The job meets the same error, and reports it.
         runtime_of(target).preload(target)
+    heartbeat.listener.set(lambda step: connection.send_bytes(json.dumps(step).encode()))
     while True:
         request = requests.get()
         job = Job(**request["job"] | {"settings": Settings(**request["job"]["settings"])})

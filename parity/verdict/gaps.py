@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from bert_parity.fixtures.core.errors import some_of
 from bert_parity.fixtures.model.families import BERT
 from bert_parity.fixtures.scenarios.fixture import Fixture
+from bert_parity.fixtures.scenarios.plans import split_names
+from bert_parity.fixtures.scenarios.suite import Suite
 from bert_parity.parity.core.settings import Settings
 from bert_parity.parity.core.tensors import BACKWARD, CHAIN, FORWARD, ISOLATED, Key, shown_as
 from bert_parity.parity.core.trace import Header
@@ -22,9 +24,10 @@ _INNER = [name for name in BERT.forward_order[1:-1] if shown_as(name) == name]
 _LOOSE = 0.5
 
 
-def of_check(fixture: Fixture, settings: Settings) -> list[str]:
-    notes, longest = [], fixture.lengths.max()
-    if unpadded := fixture.mask[fixture.lengths > 0].all():
+def of_check(fixture: Fixture, settings: Settings, suite: Suite) -> list[str]:
+    batches = [fixture, *(scenario.fixture for scenario in suite.scenarios)]
+    notes, longest = list(suite.notes), max(batch.lengths.max() for batch in batches)
+    if unpadded := all(batch.mask[batch.lengths > 0].all() for batch in batches):
         notes.append("the mask, since no sequence has padding; give sequences of different lengths")
     if longest < 2:
         notes.append("attention's scores, since no sequence has two tokens")
@@ -36,10 +39,17 @@ def of_check(fixture: Fixture, settings: Settings) -> list[str]:
         notes.append("faults within the given tolerance; `bert-parity blind-spots` lists them")
     skipped = ["padded rows"]
     skipped += [] if settings.dropout else ["dropout"]
-    skipped += ["gradients"] if settings.forward_only else ["no-gradient paths"]
+    skipped += ["gradients"] if settings.forward_only else []
+    if not settings.forward_only and not any(batch.call.no_gradients for batch in batches):
+        skipped += ["no-gradient paths"]
     skipped += [f"lengths over {longest}"]
-    if not unpadded and (fixture.mask[:, 1:] <= fixture.mask[:, :-1]).all():
+    if not unpadded and all((batch.mask[:, 1:] <= batch.mask[:, :-1]).all() for batch in batches):
         skipped += ["left padding", "holes in a mask"]
+    differentiated = [fixture, *(scenario.fixture for scenario in suite.scenarios if scenario.backward)]
+    if not settings.forward_only and (most := max(batch.lengths.max() for batch in differentiated)) < longest:
+        skipped += [f"gradients of lengths over {most}"]
+    if settings.skip_scenarios:
+        notes.append(f"the scenarios that were skipped: {', '.join(split_names(settings.skip_scenarios))}")
     return [*notes, ", ".join(skipped)]
 
 

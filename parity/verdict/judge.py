@@ -80,6 +80,16 @@ class Judge:
             progress(f"compared each layer alone, {layer + 1} of {self._depth} layers")
         for expectations in self._reference.stack(PROBE):
             self._compare(expectations, traces, PROBE)
+        return self._finished(traces)
+
+    def judge_stack(self, traces: Mapping[str, Tensors]) -> dict[str, Judgement]:
+        """The CHAIN alone, of each trace by itself."""
+        for expectations in self._reference.stack(CHAIN):
+            for name, trace in traces.items():
+                self._compare(expectations, {name: trace}, CHAIN)
+        return self._finished(traces)
+
+    def _finished(self, traces: Mapping[str, Tensors]) -> dict[str, Judgement]:
         for name, trace in traces.items():
             for case in (CHAIN, UNTYPED, SEGMENTED):
                 if trace.header.embedded and trace.keys(case):

@@ -22,7 +22,7 @@ from bert_parity.parity.core.tensors import (
     UNSEEN,
     Key,
 )
-from bert_parity.parity.core.trace import PADDING, Tensors, layer_gradient, layer_input
+from bert_parity.parity.core.trace import PADDING, Tensors, layer_gradient, layer_input, sample_of
 from bert_parity.parity.oracle.layer import Layer
 from bert_parity.parity.oracle.model import Oracle
 from bert_parity.parity.verdict.allowance import expect_in_layer
@@ -58,8 +58,10 @@ class _Twins:
 
 
 class OracleReference:
-    def __init__(self, oracle: Oracle, forward_only: bool = False) -> None:
-        self._oracle, self._forward_only = oracle, forward_only
+    """With `sampled`, it expects of each parameter's gradient only what a scenario records."""
+
+    def __init__(self, oracle: Oracle, forward_only: bool = False, sampled: bool = False) -> None:
+        self._oracle, self._forward_only, self._sampled = oracle, forward_only, sampled
         self._output: _Twins | None = None
 
     def feeds(self) -> Iterator[tuple[Key, np.ndarray]]:
@@ -169,14 +171,20 @@ class OracleReference:
         exact: dict[Key, Array] = {}
         expectations: Expectations = {}
 
+        def recorded(key: Key, value: Array) -> Array:
+            return sample_of(value) if self._sampled and key.is_parameter else value
+
         def keep(direction: str, name: str, value: Array) -> Array:
             if name not in UNSEEN:
-                exact[Key(index, direction, name)] = value
+                key = Key(index, direction, name)
+                exact[key] = recorded(key, value)
             return value
 
         def measure(direction: str, name: str, value: Array) -> Array:
             if (key := Key(index, direction, name)) in exact:
-                expectations[key] = expect_in_layer(key, exact, value, oracle.precision, expectations)
+                expectations[key] = expect_in_layer(
+                    key, exact, recorded(key, value), oracle.precision, expectations
+                )
             return value
 
         layer = oracle.layer(index)

@@ -7,10 +7,24 @@ from types import SimpleNamespace
 import pytest
 
 from bert_parity.fixtures import BertConfig, InputError, checkpoint_fixture, generate_fixture
+from bert_parity.fixtures.scenarios.suite import Suite
 from bert_parity.parity import check
 from bert_parity.parity.cli import main
+from bert_parity.parity.pipeline import encoder
+from bert_parity.parity.pipeline.scenarios import suite_for
 
 sys.path.append(str(Path(__file__).parent))  # For `ports`.
+
+
+@pytest.fixture(autouse=True)
+def default_suite_only_where_marked(request, monkeypatch):
+    """It takes ten times as long as the fixture's batch, so other tests get only what they name."""
+
+    def named_only(fixture, settings, lineup):
+        return Suite() if settings.scenarios == "default" else suite_for(fixture, settings, lineup)
+
+    if not request.node.get_closest_marker("suite"):
+        monkeypatch.setattr(encoder, "suite_for", named_only)
 
 
 @pytest.fixture(params=["torch", pytest.param("paddle", marks=pytest.mark.paddle)])

@@ -84,7 +84,7 @@ def truncated(path):
 
 def newer(path):
     with h5py.File(path, "r+") as file:
-        file.attrs["version"] = 2
+        file.attrs["version"] = 3
 
 
 def incomplete(path):

@@ -1,0 +1,84 @@
+"""A check's scenarios: which there are, and the result of each target on them."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from bert_parity.fixtures.core.errors import some_of
+from bert_parity.fixtures.scenarios.fixture import Fixture
+from bert_parity.fixtures.scenarios.plans import OWN
+from bert_parity.fixtures.scenarios.scenario import Scenario
+from bert_parity.fixtures.scenarios.suite import Suite, draw_suite
+from bert_parity.parity.core.results import ERROR, FAILED, PASSED, ScenarioResult, TargetResult
+from bert_parity.parity.core.settings import Settings
+from bert_parity.parity.core.sizes import default_timeout
+from bert_parity.parity.pipeline.stages import Lineup
+from bert_parity.parity.runners.pool import Pool
+from bert_parity.parity.runners.spec import Job, RunFailure, Target
+from bert_parity.parity.verdict.scenarios import SuiteJudge
+
+# The built-in targets run the same code in every layer, so a few layers show as much as all.
+_BUILT_IN_LAYERS = 3
+
+
+def suite_for(fixture: Fixture, settings: Settings, lineup: Lineup) -> Suite:
+    built_in = all(target.built_in for target in lineup.everyone)
+    return draw_suite(
+        fixture,
+        settings.precision,
+        settings.seed,
+        settings.scenarios,
+        settings.skip_scenarios,
+        backward=not settings.forward_only,
+        with_ids=not built_in,
+        layers=_BUILT_IN_LAYERS if built_in else None,
+    )
+
+
+def timeout_for(fixture: Fixture, scenarios: Sequence[Scenario]) -> float:
+    return max(map(default_timeout, [fixture, *(scenario.fixture for scenario in scenarios)]))
+
+
+def add_results(result: TargetResult, found: Sequence[ScenarioResult], suite: Suite) -> None:
+    """To a target that has its verdict on the fixture's own batch."""
+    if result.status == ERROR:
+        return
+    result.scenarios = [ScenarioResult(OWN, result.status), *found]
+    if result.status == PASSED and any(item.status == FAILED for item in found):
+        result.status = FAILED
+    assert result.header is not None
+    ran, judged = result.header.scenarios, {item.name for item in found}
+    relevant = [item.name for item in suite.scenarios if result.header.embedded or not item.needs_ids]
+    for names, why in (
+        ([name for name in relevant if name not in ran], "that it cannot be given"),
+        (
+            [name for name in relevant if name in ran and name not in judged],
+            "on which the reference has no answer",
+        ),
+    ):
+        if names:
+            result.not_checked.append(f"scenarios {why}: {some_of(names, 6)}")
+
+
+def run_alone(
+    pool: Pool,
+    target: Target,
+    reference: Target | None,
+    fixture: Fixture,
+    settings: Settings,
+    scenario: Scenario,
+) -> ScenarioResult | None:
+    """One scenario on a model that has run nothing else. None if there is no verdict, as after a crash."""
+    stored, variant = pool.store_scenarios([scenario], fixture), reference is not None
+    job = Job(settings, variant=variant, scenarios=stored, only_scenarios=True, keep_worker=True)
+    jobs = [(target, job)]
+    if reference:
+        loaded = replace(job, settings=replace(settings, keep_weights=False))
+        jobs += [(reference, replace(loaded, float64=True)), (reference, loaded)]
+    traces = []
+    for who, each in jobs:
+        outcome = pool.submit(who, fixture, each, timeout_for(fixture, [scenario]), quiet=True).result()
+        if isinstance(outcome, RunFailure):
+            return None
+        traces.append(outcome)
+    judge = SuiteJudge(settings, (traces[1], traces[2]) if reference else None)
+    return next(iter(judge.judge([scenario], {"": traces[0]})[""]), None)
