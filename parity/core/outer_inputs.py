@@ -21,7 +21,8 @@ def token_types(whole: Fixture, case: str) -> np.ndarray:
 def looked_up(whole: Fixture, embedded: Mapping[str, bool], case: str) -> dict[str, np.ndarray]:
     """The rows that a correct model picks from each table. `embedded` is from its trace's header."""
     assert whole.tokens is not None
-    ids = {"word": whole.tokens.input_ids, "position": whole.tokens.position_ids}
+    tables = (table for table in whole.architecture.tables if table.weight != TOKEN_TYPES)
+    ids = {table.name.removeprefix("embeddings."): whole.tokens.ids_for(table) for table in tables}
     if embedded.get("token_type"):
         ids["token_type"] = token_types(whole, case) * embedded.get("token_type_ids", False)
     return ids

@@ -5,6 +5,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from bert_parity.fixtures.model.architecture import NormOrder
 from bert_parity.fixtures.model.parameters import split_name
 from bert_parity.fixtures.model.precision import Precision
 from bert_parity.fixtures.scenarios.fixture import Fixture
@@ -63,5 +64,9 @@ def with_embeddings(fixture: Fixture) -> Fixture:
 
 
 def _reads_the_stream(fixture: Fixture, parameter: str) -> bool:
+    """Whether a parameter acts inside a branch, before its projection."""
     architecture = fixture.architecture
-    return any(architecture.owner(split_name(parameter)[1]) in block.inputs for block in architecture.blocks)
+    role = architecture.owner(split_name(parameter)[1])
+    return role == architecture.relative_bias or any(
+        role in (*block.norms(NormOrder.PRE), *block.inputs) for block in architecture.blocks
+    )

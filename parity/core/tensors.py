@@ -1,9 +1,10 @@
 """The keys of the tensors that are compared, and the order in which a fault would reach them."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from bert_parity.fixtures.model.architecture import parameters_of
-from bert_parity.fixtures.model.families import BERT
+from bert_parity.fixtures.model.families import BERT, EVERY_ROLE, modernbert
 from bert_parity.fixtures.model.parameters import is_outer, split_name
 
 FORWARD, BACKWARD = "forward", "backward"
@@ -21,14 +22,40 @@ EMBEDDINGS = -1  # The `layer` of what comes before the encoder. The pooler's is
 
 QKV = tuple(role.writes for role in BERT.attention.inputs)
 
+
+def _merged(*orders: Sequence[str]) -> tuple[str, ...]:
+    """One order that keeps each of these. A new name goes just before the next one that is known."""
+    merged = list(orders[0])
+    for order in orders[1:]:
+        place = len(merged)
+        for name in reversed(order):
+            if name in merged:
+                place = merged.index(name)
+            else:
+                merged.insert(place, name)
+    return tuple(merged)
+
+
+_PRE_NORM = modernbert(attention_bias=True, mlp_bias=True, norm_bias=True)
+_FINAL_NORM, _RELATIVE_BIAS = EVERY_ROLE["final_norm"], EVERY_ROLE["relative_bias"]
+
 # A key sorts without its model, so one order has to hold for every architecture that has these names.
-FORWARD_ORDER = ("embeddings.output", *BERT.forward_order, "encoder.output", "pooler.output")
-BACKWARD_ORDER = (*BERT.backward_order, "encoder.input")
+FORWARD_ORDER = (
+    "embeddings.output",
+    *_merged(BERT.forward_order, _PRE_NORM.forward_order),
+    *("encoder.output", "pooler.output"),
+)
+BACKWARD_ORDER = (
+    *(_FINAL_NORM.writes, *_FINAL_NORM.parameters),
+    *_merged(BERT.backward_order, _PRE_NORM.backward_order, (_RELATIVE_BIAS.weight, "attention.branch")),
+    "encoder.input",
+)
 # The embeddings and the pooler each get an upstream gradient of their own.
 OUTER_GRADIENTS = (
     *BERT.pooler.parameters,
     BERT.pooler.reads,
-    *parameters_of((BERT.embedding_norm, *BERT.tables)),
+    *parameters_of((EVERY_ROLE["embeddings.projection"], BERT.embedding_norm, *BERT.tables)),
+    EVERY_ROLE["embeddings.task_type"].weight,
 )
 
 # Steps of the oracle that no target shows. A known fault can sit at one.
@@ -42,7 +69,9 @@ _POSITIONS = {
     FORWARD: {name: index for index, name in enumerate(FORWARD_ORDER)},
     BACKWARD: {name: index for index, name in enumerate(BACKWARD_ORDER + OUTER_GRADIENTS)},
 }
-_WEIGHT_POSITIONS = {name: index for index, name in enumerate(BERT.layer_parameters)}
+_WEIGHT_POSITIONS = {
+    name: index for index, name in enumerate(_merged(BERT.layer_parameters, _PRE_NORM.layer_parameters))
+}
 _SHOWN_AS = {BERT.blocks[-1].norm.writes: "output"} | {
     name: block.residual for block in BERT.blocks for name in (block.projection.writes, block.skip)
 }
@@ -64,7 +93,9 @@ class Key(NamedTuple):
     def of_parameter(cls, canonical: str, direction: str, layers: int) -> "Key":
         layer, name = split_name(canonical)
         if layer is None:
-            layer = EMBEDDINGS if name.startswith("embeddings.") else layers
+            # The relative bias counts with the first layer, and the final norm with the last.
+            places = {"embeddings": EMBEDDINGS, _RELATIVE_BIAS.name: 0, _FINAL_NORM.name: layers - 1}
+            layer = places.get(name.partition(".")[0], layers)
         return cls(layer, direction, name)
 
     @property

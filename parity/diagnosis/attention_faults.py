@@ -155,9 +155,9 @@ def _across_the_batch(layer: FaultyLayer, *qkv: Array) -> Array:
         layer,
         attention=None,
         masks=None,
-        lengths=[batch] * length,
+        columns=[np.arange(batch)] * length,
         mask=np.ones((length, batch), bool),
-        positions=dict.fromkeys(range(length), np.arange(batch)),
+        sequences=range(length),
     )
     context = swapped.attend(*(x.reshape(batch, length, -1).swapaxes(0, 1).reshape(x.shape) for x in qkv))
     return context.reshape(length, batch, -1).swapaxes(0, 1).reshape(context.shape)

@@ -1,5 +1,6 @@
 """Planting each known fault in an honest computation, to see which a check would let through."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -61,13 +62,17 @@ class Experiment:
         self.false_alarms = {(item.case, item.key) for item in control if not item.passed}
 
     def trials(self, layer: int) -> Iterator[Trial]:
-        under_test = LayerUnderTest(self._oracle.fixture.config, self._oracle.precision)
-        # A fault that the config rules out, such as the other GELU in a ReLU model, has nothing to plant.
-        waiting = [
-            PlacedFault(cause, fault, (layer,))
-            for cause, known in KNOWN.items()
-            if (fault := known.planted(under_test))
-        ]
+        oracle = self._oracle
+        # In the nearest layer that can have it. A fault that the config rules out, such as the other GELU in
+        # a ReLU model, has nothing to plant.
+        nearest = sorted(range(oracle.depth), key=lambda index: abs(index - layer))
+        places = [LayerUnderTest(oracle.fixture.config, oracle.precision, layer=index) for index in nearest]
+        waiting: list[PlacedFault] = []
+        for cause, known in KNOWN.items():
+            possible = (
+                PlacedFault(cause, fault, (at.layer,)) for at in places if (fault := known.planted(at))
+            )
+            waiting += itertools.islice(possible, 1)
         while waiting:
             first = self._trace(waiting[:1])
             size = sum(array.nbytes for tensors in first.cases.values() for array in tensors.values())
@@ -91,6 +96,7 @@ class Experiment:
         return [judgements[name].comparisons for name in named]
 
     def _trial(self, placed: PlacedFault, comparisons: Sequence[Comparison]) -> Trial:
+        final = self._oracle.fixture.architecture.final_norm
         telling = [item for item in comparisons if (item.case, item.key) not in self.false_alarms]
         failed = {(item.case, item.key) for item in telling if not item.passed}
         counted = [item for item in telling if item.case != PROBE or placed.cause == _PROBED_FOR]
@@ -99,7 +105,8 @@ class Experiment:
             placed.fault.detail,
             caught=not all(item.passed for item in counted),
             by_probe=any(case == PROBE for case, _ in failed),
-            by_output=(CHAIN, Key(self._oracle.depth - 1, FORWARD, "output")) in failed,
+            by_output=(CHAIN, Key(self._oracle.depth - 1, FORWARD, final.writes if final else "output"))
+            in failed,
             ratio=max((item.ratio for item in counted), default=0.0),
         )
 

@@ -38,7 +38,7 @@ def _explain_layer(
     fixture = oracle.fixture
     source = fixture.layer_weights(layer) if in_encoder else with_embeddings(fixture).outer_weights
     expected = {name: oracle.given(array) for name, array in source.items()}
-    rewrites = list(_rewrites(oracle, expected)) if in_encoder else []
+    rewrites = list(_rewrites(oracle, layer, expected)) if in_encoder else []
     fresh: list[str] = []
     while held:
         name = next(iter(held))
@@ -66,10 +66,10 @@ def _explain_layer(
 
 
 def _rewrites(
-    oracle: Oracle, expected: Mapping[str, np.ndarray]
+    oracle: Oracle, layer: int, expected: Mapping[str, np.ndarray]
 ) -> Iterator[tuple[str, str, dict[str, np.ndarray]]]:
     for cause, known in KNOWN.items():
-        for suspect in known.suspects(LayerUnderTest(oracle.fixture.config)):
+        for suspect in known.suspects(LayerUnderTest(oracle.fixture.config, layer=layer)):
             if isinstance(suspect, Fault) and suspect.rewrite:
                 yield cause, suspect.detail, suspect.rewrite(expected)
     for precision in (FLOAT16, BFLOAT16):

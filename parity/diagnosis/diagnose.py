@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from bert_parity.parity.core.arrays import upload
+from bert_parity.parity.core.arrays import round_to, upload
 from bert_parity.parity.core.probes import probe_fixture, with_embeddings
 from bert_parity.parity.core.results import Finding
 from bert_parity.parity.core.settings import Settings
@@ -23,6 +23,7 @@ from bert_parity.parity.core.tensors import (
     Key,
 )
 from bert_parity.parity.core.trace import STILL, Header, Tensors
+from bert_parity.parity.diagnosis.block_faults import EXTRA_FINAL_NORM, extra_norms_eps
 from bert_parity.parity.diagnosis.conversion import explain_weights
 from bert_parity.parity.diagnosis.edits import LayerUnderTest
 from bert_parity.parity.diagnosis.evidence import Evidence, failing_in, few_sequences
@@ -30,7 +31,9 @@ from bert_parity.parity.diagnosis.fault_search import UNEXPLAINED, FaultSearch, 
 from bert_parity.parity.diagnosis.faults import KNOWN
 from bert_parity.parity.diagnosis.stages import first_wrong_layer
 from bert_parity.parity.diagnosis.whole_model import explain_outer
+from bert_parity.parity.oracle.layer import standardise
 from bert_parity.parity.oracle.model import Oracle
+from bert_parity.parity.verdict.allowance import expect
 from bert_parity.parity.verdict.judge import Judge, Judgement
 from bert_parity.parity.verdict.references import OracleReference, isolated_case
 
@@ -94,7 +97,9 @@ class _Diagnosis:
 
     def _placed_by_stages(self, finding: Finding) -> Finding:
         """Move a fault that no replay could place, and that first showed in the output, to its layer."""
-        at_the_end = finding.key == Key(self._oracle.depth - 1, FORWARD, "output")
+        at_the_end = finding.key in (
+            Key(self._oracle.depth - 1, FORWARD, name) for name in ("output", "encoder.output")
+        )
         if not at_the_end or finding.cause not in (None, "dropout-active", "non-finite"):
             return finding
         if (layer := first_wrong_layer(self._oracle, self._trace)) is None:
@@ -195,7 +200,11 @@ class _Diagnosis:
         keys = [key for key in self._trace.keys(INITIAL) if key.layer == layer]
         initial = {key.name: upload(self._trace.read(INITIAL, key), np) for key in keys}
         return LayerUnderTest(
-            self._oracle.fixture.config, self._oracle.precision, initial, self._without_gradient(layer)
+            self._oracle.fixture.config,
+            self._oracle.precision,
+            initial,
+            self._without_gradient(layer),
+            layer=layer,
         )
 
     def _without_gradient(self, layer: int) -> frozenset[str]:
@@ -222,6 +231,13 @@ class _Diagnosis:
         difference = self._failures[0].difference
         if difference and difference.non_finite:
             return non_finite(key)
+        if key[1:] == (FORWARD, "encoder.output") and self._ends_in_an_extra_norm():
+            return Finding(key, "norm-extra", EXTRA_FINAL_NORM, KNOWN["norm-extra"].remedy)
+        if key.direction == BACKWARD and self._oracle.fixture.architecture.is_shared(key.name):
+            # Its gradient is a sum over the layers, so only a replay of them all can explain it.
+            found = self._search(self._trace, range(self._oracle.depth), BACKWARD)
+            if named := [finding for finding in found if finding.cause and finding.key == key]:
+                return named[0]
         if self._still and key.direction == FORWARD:
             judge = Judge(
                 self._oracle.fixture,
@@ -232,6 +248,23 @@ class _Diagnosis:
             if all(item.key != key for item in judge.judge(lambda: {"": still})[""].failures):
                 return _dropout_at(key)
         return self._with_hints(Finding(key, None, _BOUNDARIES.get(key[1:], UNEXPLAINED)))
+
+    def _ends_in_an_extra_norm(self) -> bool:
+        """Whether the model returns its last layer's output standardised."""
+        oracle, last = self._oracle, Key(self._oracle.depth - 1, FORWARD, "output")
+        if last not in self._trace.keys(CHAIN) or oracle.fixture.architecture.final_norm:
+            return False
+        x, seen = (
+            upload(self._trace.read(CHAIN, key), np) for key in (last, last._replace(name="encoder.output"))
+        )
+        for eps in extra_norms_eps(oracle.fixture.config.layer_norm_eps):
+            exact, honest = (
+                standardise(x.astype(np.float64), eps)[0],
+                round_to(standardise(x, eps)[0], oracle.precision),
+            )
+            if expect(exact, honest, oracle.precision).compare(CHAIN, last, seen).passed:
+                return True
+        return False
 
     def _with_hints(self, finding: Finding) -> Finding:
         hints = [finding.detail]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,6 +36,7 @@ class LayerUnderTest:
         initial: What its parameters held before loading, where that is known.
         unused: The parameters that got no gradient.
         other_call: The model's call on another batch, before this one's or before its backward pass.
+        layer: Its index in the model.
     """
 
     config: BertConfig
@@ -42,10 +44,20 @@ class LayerUnderTest:
     initial: Mapping[str, Array] = field(default_factory=dict)
     unused: frozenset[str] = frozenset()
     other_call: OtherCall | None = None
+    layer: int = 0
+
+    @cached_property
+    def model(self) -> Architecture:
+        return architecture_of(self.config)
+
+    @cached_property
+    def architecture(self) -> Architecture:
+        """As it is at this layer."""
+        return replace(self.model.at(self.layer), final_norm=self.model.final_norm if self.is_last else None)
 
     @property
-    def architecture(self) -> Architecture:
-        return architecture_of(self.config)
+    def is_last(self) -> bool:
+        return self.layer == self.config.num_hidden_layers - 1
 
     @property
     def head_size(self) -> int:
@@ -61,6 +73,7 @@ class Fault:
         padded_only: Only sequences with padding have a result that every implementation agrees on.
         whole_batch: It mixes the sequences, so it cannot be replayed on a few of them.
         setting: The field of the config, and its value, under which this would be no fault.
+        applies: Whether a layer can have it. A window's fault, for one, needs a layer with a window.
     """
 
     detail: str
@@ -71,6 +84,7 @@ class Fault:
     padded_only: bool = False
     whole_batch: bool = False
     setting: tuple[str, object] | None = None
+    applies: Callable[[LayerUnderTest], bool] = lambda _: True
 
 
 @dataclass(frozen=True)
@@ -108,10 +122,6 @@ def changed(direction: str, names: Collection[str], change: Callable[[Array], Ar
 def switched(**switches: Any) -> Edit:
     """Set some of the layer's fields."""
     return lambda layer: replace(layer, **switches)
-
-
-def pre_norm(blocks: Collection[str]) -> Edit:
-    return lambda layer: replace(layer, pre_norm=layer.pre_norm.union(blocks))
 
 
 def forward_products(architecture: Architecture) -> dict[str, str]:

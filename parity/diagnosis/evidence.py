@@ -8,7 +8,7 @@ import numpy as np
 
 from bert_parity.parity.core.arrays import Array, upload
 from bert_parity.parity.core.comparison import Comparison
-from bert_parity.parity.core.tensors import BACKWARD, FORWARD, UNSEEN, Key
+from bert_parity.parity.core.tensors import BACKWARD, FORWARD, ISOLATED, UNSEEN, Key
 from bert_parity.parity.core.trace import PADDING, Header, Tensors, layer_gradient, layer_input
 from bert_parity.parity.diagnosis.edits import Fault
 from bert_parity.parity.diagnosis.faulty_layer import FaultyLayer
@@ -47,19 +47,27 @@ class Stack:
 
     @classmethod
     def over(
-        cls, oracle: Oracle, layers: Sequence[int], sequences: Sequence[int], x: Array, dy: Array | None
+        cls,
+        oracle: Oracle,
+        layers: Sequence[int],
+        sequences: Sequence[int],
+        x: Array,
+        dy: Array | None,
+        alone: bool = False,
     ) -> "Stack":
-        """`x` and `dy` have the real rows of these sequences, or all of their rows."""
+        """`x` and `dy` have the real rows of these sequences, or all of their rows.
+
+        `alone` leaves out the model's final norm.
+        """
         mask = oracle.fixture.mask == 1
         chosen = mask[list(sequences)]
         present = np.ones_like(chosen) if len(x) == chosen.size else chosen
-        positions = {int(index): np.flatnonzero(row) for index, row in zip(sequences, present, strict=True)}
 
         def built(index: int) -> FaultyLayer:
-            layer = oracle.layer(index, sequences)
+            layer = oracle.layer(index, sequences, alone)
             masks = _padded_masks(layer.masks, chosen) if layer.masks and present.all() else layer.masks
-            changes = {"lengths": present.sum(axis=1).tolist(), "masks": masks}
-            return FaultyLayer(**vars(layer) | changes, mask=mask, positions=positions)
+            layer = replace(layer, columns=[np.flatnonzero(row) for row in present], masks=masks)
+            return FaultyLayer(**vars(layer), mask=mask, sequences=list(map(int, sequences)))
 
         return cls(oracle, {index: built(index) for index in layers}, x, dy, chosen[present])
 
@@ -96,11 +104,15 @@ class Stack:
         honest: bool = False,
     ) -> FaultyLayer:
         """One layer, which puts what it computes into `results`."""
+        architecture = self.oracle.fixture.architecture
 
         def tap(direction: str, name: str, value: Array) -> Array:
             if name in UNSEEN:
                 return value
             key = Key(index, direction, name)
+            if architecture.is_shared(name):
+                key = key._replace(layer=architecture.layer_holding(name, index))
+                value = layer.arithmetic.rounded(results.get(key, 0) + value)
             results[key] = value if key.is_parameter else value[self.real]
             if key in forced and not key.is_parameter:
                 value = value.copy()
@@ -150,9 +162,10 @@ class Evidence:
 
         x = layer_input(trace, case, layers[0])
         x = usable(oracle.real_rows(oracle.fixture.hidden_states) if x is None and layers[0] == 0 else x)
-        dy = None
+        dy, architecture = None, oracle.fixture.architecture
+        has_final_norm = bool(architecture.final_norm) and case != ISOLATED and layers[-1] == oracle.depth - 1
         if direction == BACKWARD:
-            dy = layer_gradient(trace, case, layers[-1])
+            dy = None if has_final_norm else layer_gradient(trace, case, layers[-1])
             last = dy is None and layers[-1] == oracle.depth - 1
             dy = usable(oracle.real_rows(oracle.fixture.output_gradient) if last else dy)
         if x is None or (direction == BACKWARD and dy is None):
@@ -160,19 +173,20 @@ class Evidence:
         if direction == FORWARD:
             x = _with_padding(oracle, trace, case, layers[0], chosen, x)
         seen = {}
-        for key, stored in _shown(trace, case, layers, direction).items():
+        for key, stored in _shown(trace, case, layers, direction, has_final_norm).items():
             if not key.is_parameter:
                 seen[key] = upload(trace.read(case, stored)[rows], np)
-            elif chosen.all():
+            elif chosen.all() and (len(layers) == oracle.depth or not architecture.is_shared(key.name)):
                 seen[key] = upload(trace.read(case, stored), np)
         beside_padding = np.repeat(~mask[chosen].all(axis=1), mask[chosen].sum(axis=1))
-        return cls(case, trace.header, Stack.over(oracle, layers, sequences, x, dy), seen, beside_padding)
+        stack = Stack.over(oracle, layers, sequences, x, dy, alone=not has_final_norm)
+        return cls(case, trace.header, stack, seen, beside_padding)
 
     def without_inner_tensors(self) -> "Evidence":
         outer = {
             key: array
             for key, array in self.seen.items()
-            if key.is_parameter or key.name in ("input", "output")
+            if key.is_parameter or key.name in ("input", "output", "encoder.output")
         }
         return replace(self, seen=outer, sample=self.sample and self.sample.without_inner_tensors())
 
@@ -206,7 +220,11 @@ class Evidence:
             rows = self._rows(faults, key)
             if key.direction == direction and key in exact and actual[rows].size:
                 values = exact | {key: exact[key][rows]}
-                expected = expect_in_layer(key, values, honest[key][rows], self.stack.oracle.precision, {})
+                precision, architecture = (
+                    self.stack.oracle.precision,
+                    self.stack.layers[key.layer].architecture,
+                )
+                expected = expect_in_layer(key, values, honest[key][rows], precision, {}, architecture)
                 expected = for_target(expected, key, self.header, len(self.beside_padding))
                 comparisons[key] = expected.compare(self.case, key, actual[rows])
         return comparisons
@@ -239,15 +257,22 @@ def few_sequences(mask: np.ndarray, rows: int, including: int | None = None) -> 
     return sorted(list(dict.fromkeys(map(int, wanted)))[: max(2, rows // mask.shape[1])])
 
 
-def _shown(trace: Tensors, case: str, layers: Sequence[int], direction: str) -> dict[Key, Key]:
+def _shown(
+    trace: Tensors, case: str, layers: Sequence[int], direction: str, has_final_norm: bool
+) -> dict[Key, Key]:
     """The tensors that these layers computed, as a map from the oracle's key to the trace's."""
-    given = {Key(layers[0], FORWARD, "input"), Key(layers[-1], BACKWARD, "output")}
+    last = "encoder.output" if has_final_norm else "output"
+    given = {Key(layers[0], FORWARD, "input"), Key(layers[-1], BACKWARD, last)}
     keys = {
         key
         for key in trace.keys(case) - given
         if key.layer in layers and key.direction in (FORWARD, direction)
     }
-    shown = {key: key for key in keys if not key.name.startswith(("encoder.", "extra.", PADDING))}
+    shown = {
+        key: key
+        for key in keys
+        if key.name == last or not key.name.startswith(("encoder.", "extra.", PADDING))
+    }
     if (entry := Key(0, BACKWARD, "encoder.input")) in keys:
         shown.setdefault(entry._replace(name="input"), entry)
     return shown

@@ -23,6 +23,9 @@ _PROGRESS = 0.9  # One that shrinks it this far may be a part of the explanation
 _EXACT = 1e-6
 _MOST_UNEXPLAINED = 3
 
+# Tensors that hold only a part of what the next steps read.
+_BESIDE_OTHERS = (*QKV, "ffn.up")
+
 UNEXPLAINED = "No known fault reproduces this difference"
 _CUT_SHORT = "The search for a cause was cut short; on the tiny preset it is complete"
 
@@ -95,7 +98,8 @@ class FaultSearch:
         # Most faults are in every layer, so the ones already found come first.
         share = self._measure(key, before[key][1], [])[1]
         again = dict.fromkeys(placed._replace(layers=(key.layer,)) for placed in self._state.found)
-        tried = [_Attempt(placed, share(placed)) for placed in again if self._reaches(placed, key)]
+        possible = (placed for placed in again if placed.fault.applies(self._suspected[key.layer]))
+        tried = [_Attempt(placed, share(placed)) for placed in possible if self._reaches(placed, key)]
         if found := self._vanishing(key, before, [], tried):
             return found
         partial: list[PlacedFault] = []
@@ -162,15 +166,16 @@ class FaultSearch:
                     if fitted_fault.plausible(each)
                 )
 
-        for layers in self._scopes():
+        for scope in self._scopes():
             for cause, known in KNOWN.items():
-                for suspect in known.suspects(self._suspected[layers[0]]):
-                    placed = PlacedFault(
-                        cause, suspect.example if isinstance(suspect, FittedFault) else suspect, layers
-                    )
-                    if self._reaches(placed, key) and isinstance(suspect, FittedFault):
+                for suspect in known.suspects(self._suspected[scope[0]]):
+                    fault = suspect.example if isinstance(suspect, FittedFault) else suspect
+                    layers = tuple(layer for layer in scope if fault.applies(self._suspected[layer]))
+                    if not layers or not self._reaches(placed := PlacedFault(cause, fault, layers), key):
+                        continue
+                    if isinstance(suspect, FittedFault):
                         yield from try_values(cause, suspect, layers)
-                    elif self._reaches(placed, key):
+                    else:
                         yield _Attempt(placed, share(placed))
 
     def _measure(
@@ -210,11 +215,15 @@ class FaultSearch:
         # Another order of the norms changes what the tensors of its layer are, and what it hands on.
         if site == key or (placed.cause == "norm-order" and key.layer - site.layer <= 1):
             return True
+        if key.is_parameter and self._suspected[key.layer].architecture.is_shared(key.name):
+            return True  # Every layer adds to it.
         if site.layer > key.layer + 1:  # Going backward, the layer between would have shown it.
             return False
         restarts = (
             seen for seen in self._evidence[0].seen if seen.direction == key.direction and _is_restart(seen)
         )
+        if self._suspected[key.layer].architecture.is_gated:
+            restarts = (seen for seen in restarts if seen.name != "ffn.preactivation")
         return not site.is_parameter and not any(site.order <= seen.order < key.order for seen in restarts)
 
     def _signature(self, key: Key, comparison: Comparison) -> list[Finding]:
@@ -272,7 +281,7 @@ def non_finite(key: Key) -> Finding:
 def _is_restart(key: Key) -> bool:
     """Whether a replay that starts afresh from this tensor forgets all that came before it."""
     if key.direction == FORWARD:
-        return key.name not in QKV  # They are computed side by side.
+        return key.name not in _BESIDE_OTHERS
     return key.name == "output" or any(
         key.name in (block.residual, block.norm.writes) for block in BERT.blocks
     )

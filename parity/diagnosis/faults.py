@@ -6,11 +6,18 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from bert_parity.fixtures.model.architecture import Block
+from bert_parity.fixtures.model.architecture import Block, Kind, parameters_of
 from bert_parity.fixtures.scenarios import draws
 from bert_parity.parity.core.arrays import Array, keep_mantissa
 from bert_parity.parity.core.tensors import BACKWARD, FORWARD
-from bert_parity.parity.diagnosis import attention_faults, overflows, stale_state, weight_faults
+from bert_parity.parity.diagnosis import (
+    attention_faults,
+    block_faults,
+    overflows,
+    position_faults,
+    stale_state,
+    weight_faults,
+)
 from bert_parity.parity.diagnosis.edits import (
     Fault,
     FittedFault,
@@ -18,7 +25,6 @@ from bert_parity.parity.diagnosis.edits import (
     changed,
     forward_products,
     narrowed,
-    pre_norm,
 )
 from bert_parity.parity.diagnosis.faulty_layer import FaultyLayer
 
@@ -48,15 +54,19 @@ class KnownFault:
 
     remedy: str
     suspects: Suspects
-    example: Callable[[LayerUnderTest], Fault] | None = None
+    example: Callable[[LayerUnderTest], Fault | None] | None = None
     yields: bool = False
     needs_scenario: bool = False
 
     def planted(self, under_test: LayerUnderTest) -> Fault | None:
         if self.needs_scenario:
             return None
-        first = self.example(under_test) if self.example else next(iter(self.suspects(under_test)), None)
-        return first.example if isinstance(first, FittedFault) else first
+        if self.example:
+            return self.example(under_test)
+        faults = (
+            item.example if isinstance(item, FittedFault) else item for item in self.suspects(under_test)
+        )
+        return next((fault for fault in faults if fault.applies(under_test)), None)
 
 
 def eps_detail(eps: float, expected: float) -> str:
@@ -75,14 +85,16 @@ def _names(blocks: Sequence[Block]) -> str:
 def _eps(under_test: LayerUnderTest) -> Iterator[FittedFault]:
     expected = under_test.config.layer_norm_eps
     usual = tuple(value for value in USUAL_EPS if value != expected)
-    for blocks in _each_and_both(under_test):
+    architecture = under_test.architecture
+    norms = (*architecture.layer_roles_of(Kind.NORM), *filter(None, [architecture.final_norm]))
+    # Each by itself, and then all. Other layers may have norms that this one lacks.
+    for first, names in (*((norm, [norm.name]) for norm in norms), (norms[0], list(under_test.model.roles))):
 
-        def at(eps: float, blocks: Sequence[Block] = blocks) -> Fault:
-            wrong = {block.norm.name: eps for block in blocks}
+        def at(eps: float, site: str = first.writes, names: Sequence[str] = names) -> Fault:
             return Fault(
                 eps_detail(eps, expected),
-                blocks[0].norm.writes,
-                lambda layer: replace(layer, eps={**layer.eps, **wrong}),
+                site,
+                lambda layer: replace(layer, eps={**layer.eps, **dict.fromkeys(names, eps)}),
                 setting=("layer_norm_eps", eps),
             )
 
@@ -106,12 +118,6 @@ def _activations(other_gelu: bool) -> Suspects:
                 )
 
     return suspects
-
-
-def _norm_order(under_test: LayerUnderTest) -> Iterator[Fault]:
-    for blocks in reversed(_each_and_both(under_test)):
-        detail = f"The norm comes before the {_names(blocks)} branch (pre-norm)"
-        yield Fault(detail, blocks[0].inputs[0].writes, pre_norm([block.name for block in blocks]))
 
 
 def _attention_scale(under_test: LayerUnderTest) -> Iterator[FittedFault]:
@@ -147,7 +153,10 @@ def gradient_detail(name: str, factor: float) -> str:
 
 
 def _gradient_scale(under_test: LayerUnderTest) -> Iterator[FittedFault]:
-    for site in under_test.architecture.backward_order[1:]:
+    architecture = under_test.architecture
+    # The layer's output is an inner tensor only where a final norm follows it.
+    inner = architecture.backward_order[0 if architecture.final_norm else 1 :]
+    for site in (*inner, *parameters_of(architecture.stack_roles)):
 
         def at(factor: float, site: str = site) -> Fault:
             edit = changed(BACKWARD, [site], lambda gradient: gradient * factor)
@@ -201,7 +210,9 @@ KNOWN = {
         "Apply config.hidden_act between the two feed-forward products", _activations(other_gelu=False)
     ),
     "norm-order": KnownFault(
-        "Compute LayerNorm(x + f(x)): turn off norm_first or normalize_before", _norm_order
+        "Compute LayerNorm(x + f(x)): turn off norm_first or normalize_before. "
+        "ModernBERT has x + f(LayerNorm(x))",
+        block_faults.norm_order,
     ),
     "reduced-precision": KnownFault(
         "Turn off TF32 and autocast, and remove casts to half precision", _not_replayed, _tf32
@@ -271,6 +282,50 @@ KNOWN = {
     "stale-state": _conditional(
         "Keep nothing between calls: save tensors for backward by call, and return a new tensor each time",
         stale_state.in_layer,
+    ),
+    "rotary-pairing": KnownFault(
+        "Pair feature m of each head with m + d/2, and turn (x, y) to (x cos - y sin, y cos + x sin)",
+        position_faults.rotary_pairing,
+    ),
+    "rotary-theta": KnownFault(
+        "Take theta from the config, for each kind of layer, and compute theta^(-2m/d) in float32",
+        position_faults.rotary_theta,
+    ),
+    "rotary-positions": KnownFault(
+        "Rotate the queries and the keys, and nothing else, by each token's column in the batch",
+        position_faults.rotary_positions,
+    ),
+    "window-missing": KnownFault(
+        "In the local layers, hide each key further than local_attention / 2 from its query",
+        position_faults.window_missing,
+    ),
+    "window-size": KnownFault(
+        "Keep the keys with |i - j| <= local_attention / 2, both ends included", position_faults.window_size
+    ),
+    "window-layers": KnownFault(
+        "Follow layer_types: layer n, counted from 0, is global if n % global_attn_every_n_layers is 0",
+        position_faults.window_layers,
+    ),
+    "relative-buckets": KnownFault(
+        "Bucket |j - i| in 16 steps that widen up to a distance of 128, and add 16 where j > i",
+        position_faults.bias_buckets,
+    ),
+    "relative-bias": KnownFault(
+        "Add the one [buckets, heads] table to the scaled scores of every layer",
+        position_faults.relative_bias,
+    ),
+    "gate-swapped": KnownFault(
+        "Compute activation(gate) * up: the gate is the first half of ModernBERT's Wi, and NomicBERT's fc12",
+        block_faults.gate,
+    ),
+    "norm-missing": KnownFault(
+        "Normalise the embeddings; in a pre-norm model also each branch's input, and the last layer's output",
+        block_faults.norm_missing,
+    ),
+    "norm-extra": KnownFault(
+        "Remove it: only ModernBERT has a final norm, and its layer 0 has none before attention",
+        block_faults.norm_extra,
+        block_faults.planted_extra_norm,
     ),
 }
 

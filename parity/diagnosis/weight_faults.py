@@ -51,23 +51,25 @@ def qkv_layout(under_test: LayerUnderTest) -> Iterator[Fault]:
         moved = [name for position, name in enumerate(qkv) if order[position] != position]
         rotated = f"Q, K and V are in the order {listed([qkv[index] for index in order])}"
         orders[_say(moved, "swapped") if len(moved) == 2 else rotated] = rows[list(order)]
-    for kinds in (("weight", "bias"), ("weight",), ("bias",)):
+    has_bias = roles[0].has_bias
+    for kinds in (("weight", "bias"), ("weight",), ("bias",)) if has_bias else [("weight",)]:
         for detail, picked in orders.items():
             if (changes := (picked != rows).any(axis=1)).any():
                 site = roles[int(changes.argmax())].writes
-                only = "" if len(kinds) == 2 else f", in the {kinds[0]} only"
+                only = "" if len(kinds) == 2 or not has_bias else f", in the {kinds[0]} only"
                 yield in_weights(detail + only, site, partial(_pick_rows, qkv, kinds, picked))
 
 
 def bias_missing(under_test: LayerUnderTest) -> Iterator[Fault]:
     architecture = under_test.architecture
-    every, norms = architecture.layer_roles, architecture.layer_roles_of(Kind.NORM)
+    every = [role for role in architecture.layer_roles if role.has_bias]
+    norms = [role for role in every if role.kind is Kind.NORM]
     # The first suspect is the one that `blind-spots` plants.
     singly = sorted(every, key=lambda role: role not in architecture.feed_forward.inputs)
     for roles in (*zip(singly), *_dense_groups(architecture), norms, every):
-        names = [role.bias for role in roles]
-        yield in_weights(_say(names, "left out"), roles[0].writes, partial(_zero, names))
-    for roles in (*zip(norms), norms):
+        if names := [role.bias for role in roles if role.has_bias]:
+            yield in_weights(_say(names, "left out"), roles[0].writes, partial(_zero, names))
+    for roles in (*zip(norms), norms) if norms else ():
         owner = roles[0].name if len(roles) == 1 else "Each norm"
         for words, sources in _NORM_MIX_UPS.items():
             mix_up = partial(_mix_up, [role.name for role in roles], sources)

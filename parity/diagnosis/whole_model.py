@@ -17,7 +17,7 @@ from bert_parity.parity.diagnosis.faults import KNOWN, USUAL_EPS, eps_detail, gr
 from bert_parity.parity.diagnosis.fitting import fit, roundings
 from bert_parity.parity.diagnosis.signatures import dropout_scale
 from bert_parity.parity.oracle.arithmetic import Exact, Honest
-from bert_parity.parity.oracle.embeddings import embed
+from bert_parity.parity.oracle.embeddings import embed, project, summed_rows
 from bert_parity.parity.oracle.model import Oracle
 from bert_parity.parity.oracle.pooler import pool
 from bert_parity.parity.verdict.allowance import expect
@@ -132,8 +132,14 @@ def _embedding_suspects(
     for eps in _eps_values(oracle, right, seen):
         detail = eps_detail(eps, oracle.fixture.config.layer_norm_eps)
         yield _Suspect("layernorm-eps", detail, partial(right, eps=eps), setting=("layer_norm_eps", eps))
-    for words, value in (("is left out", 0 * gain), ("holds the norm's weight", gain)):
-        yield _Suspect("bias-missing", f"{bias} {words}", partial(right, weights={bias: value}))
+    if bias in oracle.fixture.outer_weights:
+        for words, value in (("is left out", 0 * gain), ("holds the norm's weight", gain)):
+            yield _Suspect("bias-missing", f"{bias} {words}", partial(right, weights={bias: value}))
+    yield _Suspect(
+        "norm-missing",
+        "The first norm, that of the embeddings, is missing",
+        lambda arithmetic: project(oracle, arithmetic, summed_rows(oracle, arithmetic, ids)),
+    )
     for detail, remedy, other in _other_ids(oracle, ids, case):
         yield _Suspect(None, detail, partial(right, ids=other), remedy)
     if scale := dropout_scale(seen, right(Exact()), kept := seen != 0):
@@ -154,16 +160,27 @@ def _other_ids(
 ) -> Iterator[tuple[str, str, dict[str, np.ndarray]]]:
     """Each with a description and a remedy."""
     config, real = oracle.fixture.config, oracle.fixture.mask == 1
-    first = int(ids["position"][real].min())
-    for start in sorted({0, 1, 2} - {first}):
+    first = int(ids["position"][real].min()) if "position" in ids else 0
+    for start in sorted({0, 1, 2} - {first}) if "position" in ids else ():
         if (shifted := ids["position"] + start - first)[real].max() < config.max_position_embeddings:
             remedy = "BERT counts from 0 and RoBERTa from pad_token_id + 1; for RoBERTa give its --checkpoint"
             yield f"Positions count from {start}, expected {first}", remedy, ids | {"position": shifted}
+    if "task_type" in ids:
+        remedy = "Add row 0 of task_type_embeddings, as use_task_id asks"
+        yield (
+            "The task's embedding is not added",
+            remedy,
+            {name: ids[name] for name in ids if name != "task_type"},
+        )
     if (types := ids.get("token_type")) is None:
         return
     when = " when none are given" if case == UNTYPED else ""
     remedy = "Add the embedding of each token's type, and of type 0 where none are given"
-    yield f"Token types are not added{when}", remedy, {table: ids[table] for table in ("word", "position")}
+    yield (
+        f"Token types are not added{when}",
+        remedy,
+        {name: ids[name] for name in ids if name != "token_type"},
+    )
     for value in range(min(2, config.type_vocab_size)):
         yield f"Every token has type {value}{when}", remedy, ids | {"token_type": np.full_like(types, value)}
 

@@ -40,12 +40,11 @@ class Exact:
         """The sum over all tokens."""
         return rows.sum(axis=0)
 
-    def totals(self, rows: np.ndarray, groups: np.ndarray) -> np.ndarray:
-        """The sum of each group's rows, one after another. Groups are numbered from 0."""
-        sums = np.zeros((groups.max() + 1, rows.shape[1]), rows.dtype)
-        for group, row in zip(groups, rows, strict=True):
-            sums[group] += row
-        return sums
+    def totals(self, rows: np.ndarray, groups: np.ndarray, count: int) -> np.ndarray:
+        """The sum of each group's rows, one after another. The `count` groups are numbered from 0."""
+        ends = np.bincount(groups, minlength=count).cumsum()
+        parts = np.split(rows[np.argsort(groups, kind="stable")], ends[:-1])
+        return np.stack([part.sum(axis=0) for part in parts])
 
     def step(self, value: Array) -> Array:
         """1 above zero and 0 below: the slope of ReLU."""
@@ -90,9 +89,9 @@ class Honest(Exact):
     def total(self, rows: Array) -> Array:
         return self._accumulated(rows.sum(axis=0), SEQUENTIAL_SUM * math.sqrt(len(rows)))
 
-    def totals(self, rows: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    def totals(self, rows: np.ndarray, groups: np.ndarray, count: int) -> np.ndarray:
         # Frameworks add into an embedding table's gradient in its own dtype.
-        return super().totals(self._precision.store(rows), groups).astype(self.dtype)
+        return super().totals(self._precision.store(rows), groups, count).astype(self.dtype)
 
     def step(self, value: Array) -> Array:
         # Rounding can put a value this close to zero on either side, and one run would rarely show that.

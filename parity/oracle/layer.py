@@ -3,6 +3,9 @@
     a = LayerNorm(x + dropout(Attention(x) Wo + bo))
     y = LayerNorm(a + dropout(activation(a W1 + b1) W2 + b2))
 
+That is BERT's. Its `Architecture` may put each norm before its branch, gate the activation (Shazeer, 2020),
+leave out the biases, and give attention rotary positions, a window or a relative bias.
+
 The tokens of all sequences are the rows of one [tokens, width] array.
 """
 
@@ -10,11 +13,14 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from bert_parity.fixtures.model.architecture import Architecture, Block, Role
-from bert_parity.parity.core.arrays import Array, module_of
+import numpy as np
+
+from bert_parity.fixtures.model.architecture import Architecture, Block, NormOrder, Role
+from bert_parity.parity.core.arrays import Array, download, module_of
 from bert_parity.parity.core.tensors import BACKWARD, FORWARD
 from bert_parity.parity.oracle.activations import ACTIVATIONS
 from bert_parity.parity.oracle.arithmetic import Exact
+from bert_parity.parity.oracle.positions import relative_buckets, rotary_angles, rotate_halves
 
 # Called with each tensor's direction, name and value. The computation goes on with what it returns.
 Tap = Callable[[str, str, Array], Array]
@@ -40,15 +46,16 @@ class Masks:
 class Layer:
     """
     Attributes:
+        architecture: As it is at this layer. With a final norm, that follows the layer's output.
         weights: Under their canonical short names, with dense weights as [out, in].
-        lengths: The rows of each sequence.
+        columns: For each sequence, the columns of the batch that its rows stand in.
         eps: Of each norm, by its role's name.
         scale: The factor on attention scores.
     """
 
     architecture: Architecture
     weights: Mapping[str, Array]
-    lengths: Sequence[int]
+    columns: Sequence[np.ndarray]
     heads: int
     activation: str
     eps: Mapping[str, float]
@@ -57,15 +64,23 @@ class Layer:
     arithmetic: Exact = field(default_factory=Exact)
     tap: Tap = untapped
 
+    @property
+    def lengths(self) -> list[int]:
+        return [len(columns) for columns in self.columns]
+
     def forward(self, x: Array) -> tuple[Array, Saved]:
         """The output, and what `backward` needs."""
         saved: Saved = {}
         a = self.block(self.architecture.attention, self.attend, self._tap_value("input", x), saved)
         y = self.block(self.architecture.feed_forward, self.activate, a, saved)
-        return self._tap_value("output", y), saved
+        y = self._tap_value("output", y)
+        final = self.architecture.final_norm
+        return self.norm(final, y, saved) if final else y, saved
 
     def block(self, block: Block, inner: Inner, x: Array, saved: Saved) -> Array:
-        return self.norm(block.norm, self.add(block, x, self.branch(block, inner, x, saved)), saved)
+        read = self.norm(block.norm, x, saved) if block.order is NormOrder.PRE else x
+        total = self._tap_value(block.residual, self.add(block, x, self.branch(block, inner, read, saved)))
+        return self.norm(block.norm, total, saved) if block.order is NormOrder.POST else total
 
     def branch(self, block: Block, inner: Inner, x: Array, saved: Saved) -> Array:
         inputs = [self._tap_value(role.writes, self._dense(role, x, saved)) for role in block.inputs]
@@ -79,16 +94,20 @@ class Layer:
     def attend(self, q: Array, k: Array, v: Array) -> Array:
         context = module_of(v).empty_like(v)
         for sequence, rows in self._sequences():
-            weights = self._drop_attention(sequence, self.softmax(self._scores(q, k, rows), sequence))
+            scores = self.scores(
+                *self.rotated(self._split(q[rows]), self._split(k[rows]), sequence), sequence
+            )
+            weights = self._drop_attention(sequence, self.softmax(self.windowed(scores, sequence), sequence))
             context[rows] = self._join(self.arithmetic.product("context", weights, self._split(v[rows])))
         return context
 
-    def activate(self, z: Array) -> Array:
-        return self.arithmetic.rounded(ACTIVATIONS[self.activation].value(z, self.arithmetic))
+    def activate(self, z: Array, up: Array | None = None) -> Array:
+        activated = self.arithmetic.rounded(ACTIVATIONS[self.activation].value(z, self.arithmetic))
+        return activated if up is None else self.arithmetic.rounded(activated * up)
 
     def norm(self, role: Role, x: Array, saved: Saved) -> Array:
-        saved[role.name] = x = self._tap_value(role.reads, x)
-        y = self.standardised(role, x) * self.weights[role.weight] + self.weights[role.bias]
+        saved[role.name] = x
+        y = self._plus_bias(role, self.standardised(role, x) * self.weights[role.weight])
         return self._tap_value(role.writes, self.arithmetic.rounded(y))
 
     def standardised(self, role: Role, x: Array) -> Array:
@@ -97,14 +116,40 @@ class Layer:
     def _dense(self, role: Role, x: Array, saved: Saved) -> Array:
         saved[role.name] = x
         product = self.arithmetic.product(role.name, x, self.weights[role.weight].T)
-        return self.arithmetic.rounded(product + self.weights[role.bias])
+        return self.arithmetic.rounded(self._plus_bias(role, product))
 
-    def _scores(self, q: Array, k: Array, rows: slice) -> Array:
-        """Q Kᵀ / √d for one sequence: [heads, queries, keys]."""
-        products = self.arithmetic.product(
-            "scores", self._split(q[rows]), self._split(k[rows]).swapaxes(1, 2)
-        )
-        return self.arithmetic.rounded(products * self.scale)
+    def _plus_bias(self, role: Role, x: Array) -> Array:
+        return x + self.weights[role.bias] if role.has_bias else x
+
+    def rotated(self, q: Array, k: Array, sequence: int, back: bool = False) -> tuple[Array, Array]:
+        """One sequence's, as [heads, length, d]. Turning `back` is the rotation's backward pass."""
+        if (theta := self.architecture.rotary_theta) is None:
+            return q, k
+        positions = module_of(q).asarray(self.columns[sequence])
+        angles = rotary_angles(-positions if back else positions, q.shape[-1], theta, self.arithmetic.dtype)
+        return rotate_halves(q, angles, self.arithmetic), rotate_halves(k, angles, self.arithmetic)
+
+    def scores(self, q: Array, k: Array, sequence: int) -> Array:
+        """Q Kᵀ / √d for one sequence, plus any relative bias: [heads, queries, keys]."""
+        scores = self.arithmetic.rounded(self.arithmetic.product("scores", q, k.swapaxes(1, 2)) * self.scale)
+        if (role := self.architecture.relative_bias) is None:
+            return scores
+        table = self.weights[role.weight]
+        buckets = module_of(table).asarray(self.buckets(sequence, len(table)))
+        return self.arithmetic.rounded(scores + table.T[:, buckets])
+
+    def offsets(self, sequence: int) -> np.ndarray:
+        """Each key's column less each query's: [queries, keys]."""
+        return self.columns[sequence] - self.columns[sequence][:, None]
+
+    def buckets(self, sequence: int, count: int) -> np.ndarray:
+        return relative_buckets(self.offsets(sequence), count)
+
+    def windowed(self, scores: Array, sequence: int) -> Array:
+        if (window := self.architecture.window) is None:
+            return scores
+        xp = module_of(scores)
+        return xp.where(xp.asarray(abs(self.offsets(sequence)) <= window), scores, scores.dtype.type(-np.inf))
 
     def softmax(self, scores: Array, sequence: int) -> Array:
         """Over the keys. No mask is needed, since a sequence has only its real rows."""
@@ -112,52 +157,85 @@ class Layer:
         return self.arithmetic.rounded(powers / powers.sum(axis=-1, keepdims=True))
 
     def backward(self, saved: Saved, dy: Array) -> Array:
-        """The input's gradient. The parameters' gradients go to the tap."""
-        dy = self._tap_gradient("output", dy)
+        """The input's gradient. This layer's share of each parameter's gradient goes to the tap."""
+        dy = self._tap_gradient("output", self.final_norm_backward(saved, dy))
         da = self._block_backward(self.architecture.feed_forward, self._activate_backward, dy, saved)
         dx = self._block_backward(self.architecture.attention, self._attend_backward, da, saved)
         return self._tap_gradient("input", dx)
 
+    def final_norm_backward(self, saved: Saved, dy: Array) -> Array:
+        final = self.architecture.final_norm
+        return self._norm_backward(final, dy, saved) if final else dy
+
     def _block_backward(self, block: Block, inner: Inner, dy: Array, saved: Saved) -> Array:
         tap, rounded, projection = self._tap_gradient, self.arithmetic.rounded, block.projection
-        dtotal = tap(block.residual, self._norm_backward(block.norm, tap(block.norm.writes, dy), saved))
+        if block.order is NormOrder.POST:
+            dy = self._norm_backward(block.norm, dy, saved)
+        dtotal = tap(block.residual, dy)
         dprojection = self._drop(block, tap(projection.writes, dtotal))
         dinner = tap(projection.reads, self._dense_backward(projection, dprojection, saved))
         dinputs = inner(dinner, saved[projection.name], *(saved[role.writes] for role in block.inputs))
         dbranch = 0
         for role, gradient in zip(block.inputs, dinputs, strict=True):
             dbranch = rounded(dbranch + self._dense_backward(role, tap(role.writes, gradient), saved))
+        if block.order is NormOrder.PRE:
+            dbranch = self._norm_backward(block.norm, dbranch, saved)
         dbranch = tap(block.branch, dbranch)
         return rounded(tap(block.skip, dtotal) + dbranch)
 
     def _attend_backward(self, dcontext: Array, context: Array, q: Array, k: Array, v: Array) -> list[Array]:
-        product, rounded = self.arithmetic.product, self.arithmetic.rounded
-        dq, dk, dv = (module_of(dcontext).empty_like(dcontext) for _ in range(3))
+        product, rounded, xp = self.arithmetic.product, self.arithmetic.rounded, module_of(dcontext)
+        dq, dk, dv = (xp.empty_like(dcontext) for _ in range(3))
+        bias = self.architecture.relative_bias
+        dtable: np.ndarray = np.zeros((), self.arithmetic.dtype)
         for sequence, rows in self._sequences():
-            scores, dout = self._scores(q, k, rows), self._split(dcontext[rows])
-            p = self.arithmetic.rebuilt(self.softmax(scores, sequence), scores, dout.shape[-1])
+            queries, keys = self.rotated(self._split(q[rows]), self._split(k[rows]), sequence)
+            scores, dout = self.scores(queries, keys, sequence), self._split(dcontext[rows])
+            p = self.softmax(self.windowed(scores, sequence), sequence)
+            p = self.arithmetic.rebuilt(p, scores, dout.shape[-1])
             dv[rows] = self._join(product("dv", self._drop_attention(sequence, p).swapaxes(1, 2), dout))
             dp = self._drop_attention(sequence, product("dp", dout, self._split(v[rows]).swapaxes(1, 2)))
             # Softmax's Jacobian needs the row sums of P * dP, which are those of O * dO.
             mean = (self._split(context[rows]) * dout).sum(axis=-1, keepdims=True)
-            dscores = self._tap_gradient("attention.scores", rounded(rounded(p * (dp - mean)) * self.scale))
-            dq[rows] = self._join(product("dq", dscores, self._split(k[rows])))
-            dk[rows] = self._join(product("dk", dscores.swapaxes(1, 2), self._split(q[rows])))
+            dbiased = rounded(p * (dp - mean))
+            if bias:
+                dtable = rounded(dtable + self._table_gradient(bias, dbiased, sequence))
+            dscores = self._tap_gradient("attention.scores", rounded(dbiased * self.scale))
+            turned = product("dq", dscores, keys), product("dk", dscores.swapaxes(1, 2), queries)
+            dq[rows], dk[rows] = map(self._join, self.rotated(*turned, sequence, back=True))
+        if bias:
+            self._tap_gradient(bias.weight, xp.asarray(dtable))
         return [dq, dk, dv]
 
-    def _activate_backward(self, dactivation: Array, activation: Array, z: Array) -> list[Array]:
-        return [self.arithmetic.rounded(ACTIVATIONS[self.activation].slope(z, self.arithmetic) * dactivation)]
+    def _table_gradient(self, role: Role, dscores: Array, sequence: int) -> np.ndarray:
+        """For each bucket and head, the sum over the pairs that are in it."""
+        count = len(self.weights[role.weight])
+        pairs = download(dscores).reshape(self.heads, -1).T
+        return self.arithmetic.totals(pairs, self.buckets(sequence, count).ravel(), count)
+
+    def _activate_backward(
+        self, dy: Array, activation: Array, z: Array, up: Array | None = None
+    ) -> list[Array]:
+        rounded, slope = self.arithmetic.rounded, ACTIVATIONS[self.activation].slope(z, self.arithmetic)
+        if up is None:
+            return [rounded(slope * dy)]
+        return [rounded(slope * rounded(dy * up)), rounded(self.activate(z) * dy)]
 
     def _norm_backward(self, role: Role, dy: Array, saved: Saved) -> Array:
+        dy = self._tap_gradient(role.writes, dy)
         unit, deviation = standardise(saved[role.name], self.eps[role.name])
         self._tap_gradient(role.weight, self.arithmetic.total(dy * unit))
-        self._tap_gradient(role.bias, self.arithmetic.total(dy))
+        self._bias_backward(role, dy)
         return self.arithmetic.rounded(standardise_backward(dy * self.weights[role.weight], unit, deviation))
 
     def _dense_backward(self, role: Role, dy: Array, saved: Saved) -> Array:
         self._tap_gradient(role.weight, self.arithmetic.product("dw", dy.T, saved[role.name]))
-        self._tap_gradient(role.bias, self.arithmetic.total(dy))
+        self._bias_backward(role, dy)
         return self.arithmetic.product("dx", dy, self.weights[role.weight])
+
+    def _bias_backward(self, role: Role, dy: Array) -> None:
+        if role.has_bias:
+            self._tap_gradient(role.bias, self.arithmetic.total(dy))
 
     def _drop(self, block: Block, x: Array) -> Array:
         if self.masks is None:

@@ -8,8 +8,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from bert_parity.fixtures.core.errors import InputError
-from bert_parity.fixtures.model.architecture import Role
+from bert_parity.fixtures.model.architecture import Kind, Role
 from bert_parity.fixtures.model.parameters import Weights
 from bert_parity.fixtures.model.precision import FLOAT32, Precision
 from bert_parity.fixtures.scenarios.fixture import Fixture
@@ -52,21 +51,28 @@ class Oracle:
         weights = {**self.fixture.outer_weights, **(replaced or {})}
         return [self.given(weights[name]).astype(arithmetic.dtype) for name in role.parameters]
 
-    def layer(self, index: int, sequences: Sequence[int] | None = None) -> Layer:
-        """The exact layer, over the real rows of all sequences or of the ones given."""
-        config, all_lengths = self.fixture.config, self.fixture.lengths
-        chosen = range(len(all_lengths)) if sequences is None else sequences
-        lengths = {int(sequence): int(all_lengths[sequence]) for sequence in chosen}
-        if beyond := self.fixture.architecture.beyond_bert:
-            raise InputError(f"{self.fixture.source}: the oracle does not have {beyond[0]}.")
-        architecture, weights = self.fixture.architecture, self.fixture.layer_weights(index)
+    def layer(self, index: int, sequences: Sequence[int] | None = None, alone: bool = False) -> Layer:
+        """The exact layer, over the real rows of all sequences or of the ones given.
+
+        The last one ends in the model's final norm, unless it is wanted `alone`.
+        """
+        config, mask = self.fixture.config, self.fixture.mask
+        chosen = range(len(mask)) if sequences is None else sequences
+        lengths = {int(sequence): int(mask[sequence].sum()) for sequence in chosen}
+        architecture, weights = self.fixture.architecture.at(index), self.fixture.layer_weights(index)
+        if alone or index < self.depth - 1:
+            architecture = replace(architecture, final_norm=None)
         return Layer(
             architecture,
             {name: self.given(array).astype(np.float64) for name, array in weights.items()},
-            list(lengths.values()),
+            [np.flatnonzero(mask[sequence]) for sequence in chosen],
             config.num_attention_heads,
             config.hidden_act,
-            {block.norm.name: config.layer_norm_eps for block in architecture.blocks},
+            {
+                name: config.layer_norm_eps
+                for name, role in architecture.roles.items()
+                if role.kind is Kind.NORM
+            },
             1 / math.sqrt(config.hidden_size // config.num_attention_heads),
             masks=self._masks(index, lengths) if self.dropout else None,
         )

@@ -105,7 +105,7 @@ class EncoderWorkload(Workload[FixtureSummary]):
         results = [
             TargetResult(name, ERROR, reason=reason)
             if (reason := self._odd_parameter(trace))
-            else _result(name, trace, judgements[name], self._oracle.depth, settings)
+            else _result(name, trace, judgements[name], fixture, settings)
             for name, trace in traces().items()
         ]
         names = list(comparable())
@@ -276,10 +276,14 @@ class EncoderWorkload(Workload[FixtureSummary]):
 
         exact, feeds = trace(replace(usual, float64=True)), None
         if self._oracle.depth > 1:
-            feeds = pool.store_feeds(ModelReference(exact, exact).feeds(), settings)
+            feeds = pool.store_feeds(
+                ModelReference(exact, exact, self._fixture.architecture).feeds(), settings
+            )
         self._model = trace(replace(usual, feeds=feeds))
         self._scenario_judge = SuiteJudge(self.settings, (exact, self._model))
-        self._reference = FlooredReference(ModelReference(exact, self._model), self._reference, self._model)
+        self._reference = FlooredReference(
+            ModelReference(exact, self._model, self._fixture.architecture), self._reference, self._model
+        )
         return feeds
 
     @cached_property
@@ -304,16 +308,18 @@ class EncoderWorkload(Workload[FixtureSummary]):
         return ""
 
 
-def _result(name: str, trace: Tensors, judgement: Judgement, depth: int, settings: Settings) -> TargetResult:
+def _result(
+    name: str, trace: Tensors, judgement: Judgement, fixture: Fixture, settings: Settings
+) -> TargetResult:
     failed = judgement.failures
     status = FAILED if failed or trace.header.changed else PASSED
     result = TargetResult(name, status, trace.header, comparisons=judgement.comparisons)
-    result.not_checked = gaps.of_target(trace.header, judgement, depth, settings)
+    result.not_checked = gaps.of_target(trace.header, judgement, fixture, settings)
     if failed:
         result.divergence = failed[0]
         shown, picture = judgement.pictures.get(failed[0].key[1:], (None, None))
         result.picture = picture if shown is failed[0] else None
-    elif missing := gaps.essential(trace.header, judgement, depth):
+    elif missing := gaps.essential(trace.header, judgement, fixture.config.num_hidden_layers):
         result.status, result.reason = ERROR, f"compared nothing of {missing}, so nothing is proved"
     return result
 

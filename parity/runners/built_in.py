@@ -8,6 +8,7 @@ import numpy as np
 
 from bert_parity.encoders.recording import recording
 from bert_parity.fixtures.model.config import BertConfig
+from bert_parity.fixtures.model.families import architecture_of
 from bert_parity.fixtures.scenarios.call import PLAIN, Call
 from bert_parity.fixtures.scenarios.fixture import Fixture
 from bert_parity.fixtures.scenarios.scenario import Scenario
@@ -35,6 +36,8 @@ def opened(target: Target, fixture: Fixture, config: BertConfig, job: Job) -> It
     with framework.prepared(settings.seed), serving(framework, fused, job) as backend:
         if settings.dropout and not fused:
             raise CannotRun("it cannot take our dropout masks")
+        if not fused and (beyond := set(architecture_of(config).beyond_bert) - {"shared layers"}):
+            raise CannotRun(f"the framework's own encoder cannot have {', '.join(sorted(beyond))}")
         if target.name == "paddle-static":
             training = settings.dropout is not None or fixture.call.training
             program = build(config, job.compute_dtype, training, settings.dropout_key)

@@ -155,6 +155,11 @@ class Framework(ABC):
         return forward_owner(module).__module__.startswith(self.stock_prefix)
 
 
+def keeps_its_dtype(buffer: str, dtype: str) -> bool:
+    """Rotary frequencies stay in float32 in a half-precision model, as `from_pretrained` leaves them."""
+    return "freq" in buffer.rpartition(".")[2] and dtype != "float64"
+
+
 def forward_owner(module: Module) -> type:
     """The class whose `forward` a module runs."""
     if "forward" in vars(module):

@@ -139,7 +139,8 @@ class ModuleRunner(LoadingRunner):
         if run.feeds is None:
             last = Key(run.depth - 1, FORWARD, "encoder.output")
             run.put(last, rows)
-            run.stand_in(last, last._replace(name="output"))
+            if not run.fixture.architecture.final_norm:
+                run.stand_in(last, last._replace(name="output"))
         if run.scenario.call.other_call == "between":
             run.watched.append(("output", lambda: framework.array(output).tobytes() != array.tobytes()))
             other = Run(run.job, replace(run.scenario, fixture=run.scenario.other), run.writer, None)

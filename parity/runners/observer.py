@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
@@ -29,6 +30,7 @@ class Observer:
         self._watched: dict[Key, object] = {}
         self._empty_gradients: dict[Key, tuple[int, ...]] = {}
         self._going_back = self._inside_module = False
+        self._calls: Counter[str] = Counter()  # Of shared modules, by role.
         self.uncertain: set[str] = set()
         self.outputs: dict[int, Tensor] = {}
 
@@ -37,27 +39,47 @@ class Observer:
         self, modules: Mapping[str, Module], parameters: Mapping[str, Tensor], names: ParameterMap
     ) -> Iterator[None]:
         wanted: list[tuple[str, Around]] = []
-        for layer in range(self._run.depth):
-            for role in self._architecture.layer_roles:
+        layers = sorted(set(map(self._architecture.owner_of_layer, range(self._run.depth))))
+        for layer, following in zip(layers, layers[1:] + layers[:1], strict=True):
+            for role in self._architecture.at(layer).layer_roles:
                 if (path := names.module_path(layer, role.name)) is not None:
                     stock = self._framework.is_stock(modules[path])
-                    wanted.append((path, functools.partial(self._inner, layer, role, stock)))
+                    see = functools.partial(self._inner, role, stock)
+                    wanted.append((path, functools.partial(self._in_turn, layer, role.name, see)))
             # Where layers are spread over several lists, their common parent is the whole stack.
             path = names.layer_path(layer)
-            if self._run.depth == 1 or path != names.layer_path((layer + 1) % self._run.depth):
-                wanted.append((path, functools.partial(self._layer, layer)))
+            is_alone = self._run.depth == 1 or (len(layers) == 1 and bool(path))
+            if is_alone or path != names.layer_path(following):
+                wanted.append((path, functools.partial(self._in_turn, layer, "layer", self._layer)))
         owners = [id(modules[path]) for path, _ in wanted]
         compiled = tuple(
             f"{path}.".lstrip(".") for path, module in modules.items() if self._framework.is_compiled(module)
         )
         with contextlib.ExitStack() as stack:
             for path, around in wanted:
-                # A shared module's calls cannot be told apart.
+                # The calls of a module that has two roles cannot be told apart.
                 if owners.count(id(modules[path])) == 1 and not path.startswith(compiled):
                     stack.enter_context(intercepted(self._framework, modules[path], around))
             if not compiled:
                 stack.enter_context(self._functional_norms(parameters, names))
             yield
+
+    def _in_turn(
+        self,
+        layer: int,
+        role: str,
+        see: Callable[..., Any],
+        call: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> Any:
+        """Where the layers share their modules, the nth call in a role is that of layer n."""
+        if self._architecture.owners:
+            layer = self._calls[role]
+            self._calls[role] += not self._going_back
+            if self._going_back or layer >= self._run.depth:
+                return call(*args, **kwargs)
+        return see(layer, call, args, kwargs)
 
     def _functional_norms(
         self, parameters: Mapping[str, Tensor], names: ParameterMap
@@ -78,14 +100,19 @@ class Observer:
             )
             if place is None:
                 return layer_norm(*args, **kwargs)
-            return self._inner(*place, False, lambda x: layer_norm(x, *args[1:], **kwargs), args[:1], {})
+            (layer, role), rest = place, args[1:]
+            see = functools.partial(self._inner, role, False)
+            return self._in_turn(
+                layer, role.name, see, lambda x: layer_norm(x, *rest, **kwargs), args[:1], {}
+            )
 
         return mock.patch.object(self._framework.functional, "layer_norm", watched)
 
     def end_forward(self) -> None:
         """Activation checkpointing calls modules again, which must not be taken for a second use."""
         self._going_back = True
-        run, last = self._run, self._architecture.blocks[-1].norm.writes
+        run, last = self._run, self._architecture.blocks[-1].output
+        self._forget_uneven_calls()
         for layer in range(run.depth):
             if run.has(Key(layer, FORWARD, "output")):
                 for key in (Key(layer, FORWARD, last), Key(layer, BACKWARD, last)):
@@ -93,6 +120,22 @@ class Observer:
                     self._watched[key] = None
             elif run.feeds is None:
                 run.stand_in(Key(layer + 1, FORWARD, "input"), Key(layer, FORWARD, "output"))
+
+    def _forget_uneven_calls(self) -> None:
+        """Discard what a shared module showed, unless it was called exactly once for each layer."""
+        for role, count in self._calls.items():
+            ends = self._architecture.roles.get(role)
+            names = (ends.reads, ends.writes) if ends else ("input", "output", PADDING)
+            for layer in range(self._run.depth) if count != self._run.depth else ():
+                for key in (
+                    Key(layer, direction, name) for direction in (FORWARD, BACKWARD) for name in names
+                ):
+                    if not ends or key.name != "input":
+                        self._run.discard(key)
+                        self._watched[key] = None
+                        self._empty_gradients.pop(key, None)
+                if not ends:
+                    self.outputs.pop(layer, None)
 
     def end_backward(self) -> None:
         """A layer's edge that no gradient reached has a gradient of zero."""
@@ -140,9 +183,9 @@ class Observer:
 
     def _inner(
         self,
-        layer: int,
         role: Role,
         stock: bool,
+        layer: int,
         call: Callable[..., Any],
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
@@ -150,7 +193,8 @@ class Observer:
         # A norm that takes the residual as a second argument never shows their sum.
         inputs = [value for value in (*args, *kwargs.values()) if self._framework.is_tensor(value)]
         # A block's input goes down the skip connection too, so it is recorded where it is made.
-        if len(inputs) == 1 and not any(role in block.inputs for block in self._architecture.blocks):
+        blocks = self._architecture.at(layer).blocks
+        if len(inputs) == 1 and role.reads != "input" and not any(role in block.inputs for block in blocks):
             self._see(layer, role.reads, inputs[0], stock)
         self._inside_module = True
         try:

@@ -23,8 +23,9 @@ from bert_parity.encoders.paddle.health import kernel_problem, static_problem
 from bert_parity.encoders.paddle.memory import current_place, paddle_array, to_numpy, to_tensor
 from bert_parity.encoders.paddle.program import EncoderProgram
 from bert_parity.fixtures.model.config import BertConfig
+from bert_parity.fixtures.model.families import architecture_of
 from bert_parity.parity.core.arrays import cast
-from bert_parity.parity.runners.framework import Framework, Module, Tensor, forward_owner
+from bert_parity.parity.runners.framework import Framework, Module, Tensor, forward_owner, keeps_its_dtype
 from bert_parity.parity.runners.spec import CannotRun
 
 _ACTIVATIONS: dict[str, Callable[[Any], Any]] = {
@@ -90,7 +91,8 @@ class Adapter(Framework):
             model.to(device=paddle.get_device())
         if any(item.dtype != wanted for item in parameters):
             # `Layer.to` would cast integer buffers too, such as position ids.
-            for tensor in (*parameters, *model.buffers()):
+            buffers = (buffer for name, buffer in model.named_buffers() if not keeps_its_dtype(name, dtype))
+            for tensor in (*parameters, *buffers):
                 if tensor.dtype in _NUMPY_DTYPES:
                     converted = self.tensor(cast(self.array(tensor), dtype))
                     tensor.get_tensor()._share_data_with(converted.get_tensor())
@@ -205,4 +207,6 @@ def stock_encoder(config: BertConfig, dtype: str) -> Module:
     for each in encoder.layers:
         each.norm1._epsilon = each.norm2._epsilon = config.layer_norm_eps
         each.activation = _ACTIVATIONS[config.hidden_act]
+    for index, owner in enumerate(architecture_of(config).owners):
+        encoder.layers[index] = encoder.layers[owner]
     return encoder

@@ -13,8 +13,9 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from bert_parity.fixtures.model.config import BertConfig
+from bert_parity.fixtures.model.families import architecture_of
 from bert_parity.fixtures.model.precision import BFLOAT16
-from bert_parity.parity.runners.framework import Framework, Module, Tensor, forward_owner
+from bert_parity.parity.runners.framework import Framework, Module, Tensor, forward_owner, keeps_its_dtype
 
 _ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     # The function itself would let inference take the fast path, whose GELU on a GPU is the tanh form.
@@ -66,7 +67,15 @@ class Adapter(Framework):
         """PyTorch has every dtype on every device, and raises an error on a card that it does not know."""
 
     def convert(self, model: Module, dtype: str) -> None:
+        kept = [
+            (module, name, buffer.to(self._device))
+            for module in model.modules()
+            for name, buffer in module.named_buffers(recurse=False)
+            if buffer.is_complex() or keeps_its_dtype(name, dtype)
+        ]
         model.to(self._device, getattr(torch, dtype))
+        for module, name, buffer in kept:
+            setattr(module, name, buffer)
 
     def children(self, module: Module) -> dict[str, Module]:
         return dict(module._modules.items())
@@ -180,4 +189,7 @@ def stock_encoder(config: BertConfig, dtype: str) -> Module:
         config.layer_norm_eps,
         batch_first=True,
     )
-    return torch.nn.TransformerEncoder(layer, config.num_hidden_layers, enable_nested_tensor=False)
+    encoder = torch.nn.TransformerEncoder(layer, config.num_hidden_layers, enable_nested_tensor=False)
+    for index, owner in enumerate(architecture_of(config).owners):
+        encoder.layers[index] = encoder.layers[owner]
+    return encoder

@@ -70,7 +70,7 @@ def _needs_stages(chain: Run) -> bool:
     """Whether the model hid where its layers end, and is small enough to be loaded once for each."""
     shown = [chain.has(Key(layer, FORWARD, "output")) for layer in range(chain.depth - 1)]
     size = sum(array.size for array in chain.fixture.weights.values())
-    return bool(shown) and not any(shown) and size <= _MOST_STAGED
+    return bool(shown) and not any(shown) and size <= _MOST_STAGED and not chain.fixture.architecture.owners
 
 
 def _run_on(runner: Runner, chain: Run, case: str, fixture: Fixture) -> None:

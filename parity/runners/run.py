@@ -65,8 +65,7 @@ class Run:
 
     def put_fused(self, layer: int, name: str, direction: str, rows: np.ndarray) -> None:
         """The callback for `encoders.recording`."""
-        parts = (
-            zip(QKV, np.split(rows, 3, axis=1), strict=True) if name == "attention.qkv" else [(name, rows)]
-        )
-        for part, array in parts:
+        inputs = tuple(role.writes for role in self.fixture.architecture.feed_forward.inputs)
+        parts = {"attention.qkv": QKV, "ffn.preactivation": inputs}.get(name, (name,))
+        for part, array in zip(parts, np.split(rows, len(parts), axis=1), strict=True):
             self.put(Key(layer, direction, part), array)

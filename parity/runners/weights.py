@@ -10,6 +10,8 @@ from dataclasses import replace
 import numpy as np
 
 from bert_parity.fixtures.core.errors import some_of
+from bert_parity.fixtures.model.architecture import Architecture
+from bert_parity.fixtures.model.families import family_of
 from bert_parity.fixtures.model.parameters import is_outer, split_name
 from bert_parity.fixtures.naming.loader import ReadBackError, differing_weights, load_weights
 from bert_parity.fixtures.naming.matching import match_parameters
@@ -37,7 +39,7 @@ class LoadingRunner(Runner):
         identities: Equal for two names of one parameter.
         names: The parameters' roles, once they are loaded.
         extra: For a variant of BERT, the key of each parameter that has no canonical name.
-        without_weights: Parameters outside the encoder that the fixture has no values for.
+        without_weights: Parameters that the fixture has no values for. They keep those that they have.
     """
 
     has_gradients = True
@@ -128,8 +130,8 @@ class LoadingRunner(Runner):
 
     def _match(self) -> None:
         fixture, job = self._fixture, self._job
-        recogniser = Recogniser(job.settings.mapping)
-        roles = dict(_distinct(self, recogniser))
+        recogniser = Recogniser(job.settings.mapping, family_of(fixture.config))
+        roles = dict(_distinct(self, recogniser, fixture.architecture))
         whole = "embeddings.word.weight" in roles.values() and not self.starts_at_hidden_states()
         self._outer = with_embeddings(fixture).outer_weights if whole else {}
         self.without_weights = [
@@ -142,8 +144,12 @@ class LoadingRunner(Runner):
         left_out = {*extra, *self.without_weights}
         shapes = {name: self.shapes[name] for name in roles if name not in left_out}
         self.names = match_parameters(
-            shapes, fixture.config, self.framework.name, job.settings.mapping, whole
+            shapes, fixture.config, self.framework.name, job.settings.mapping, whole, lenient=True
         )
+        if job.variant:
+            extra += self.names.surplus
+        else:
+            self.without_weights += self.names.surplus
         self.extra = _extra_keys(extra, [self.names.layer_path(layer) for layer in range(self._depth)])
 
     @contextlib.contextmanager
@@ -265,13 +271,18 @@ def _extra_keys(names: Sequence[str], layer_paths: Sequence[str]) -> dict[str, K
     return keys
 
 
-def _distinct(model: LoadingRunner, recogniser: Recogniser) -> Iterator[tuple[str, str | None]]:
+def _distinct(
+    model: LoadingRunner, recogniser: Recogniser, architecture: Architecture
+) -> Iterator[tuple[str, str | None]]:
     """Each parameter's name and role. A second name for one is kept only if it claims another role."""
     known = {name: recogniser.recognise(name) for name in model.shapes}
     named = {model.identities[name] for name in known if known[name]}
     seen = set()
     for name, found in known.items():
-        meaning = model.identities[name], found and (found.role, found.numbers)
+        meaning = (
+            model.identities[name],
+            found and (found.role, architecture.is_shared(found.role) or found.numbers),
+        )
         if meaning not in seen and (found or model.identities[name] not in named):
             seen.add(meaning)
             yield name, found.role if found else None

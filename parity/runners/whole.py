@@ -118,6 +118,8 @@ class WholeModel:
 
     def _counts_like_roberta(self) -> bool:
         """Whether its own positions are rightly not those of generated ids, which follow BERT."""
+        if self._whole.architecture.positions_skip_padding:
+            return False
         if not self._generated or self._run.job.variant or not self._arguments.takes("position_ids"):
             return False
         table = self._modules.get(self._names.module_path(None, "embeddings.position") or "")
@@ -183,10 +185,7 @@ class WholeModel:
             run.put(_EMBEDDED, rows)
             return replacement(embedded)
 
-        word = self._names.module_path(None, "embeddings.word") or ""
-        paths = dict.fromkeys((word.rpartition(".")[0], self._names.module_path(None, "embeddings.norm")))
-        # The module that holds the tables, or its norm where it is only a container.
-        path = next((path for path in paths if path and _has_forward(self._modules[path])), None)
+        path = self._embeddings_path()
         with intercepted(framework, self._modules[path], around) if path else contextlib.nullcontext():
             yield
         if not seen:
@@ -194,6 +193,15 @@ class WholeModel:
                 "No module of the model returned its embeddings as [B, S, H]. "
                 "Give the embeddings a module of their own that is not compiled, or check the encoder alone."
             )
+
+    def _embeddings_path(self) -> str | None:
+        """The module that holds the tables and every later step. Failing that, the last step's."""
+        word, norm, projection = (
+            self._names.module_path(None, f"embeddings.{name}") for name in ("word", "norm", "projection")
+        )
+        holder, last = (word or "").rpartition(".")[0], projection or norm
+        paths = (holder, last) if last is None or last.startswith(f"{holder}.") else (last,)
+        return next((path for path in paths if path and _has_forward(self._modules[path])), None)
 
     def _has(self, module: str) -> bool:
         return self._names.module_path(None, module) is not None

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bert_parity.fixtures.core.errors import InputError
-from bert_parity.fixtures.model.parameters import layer_parameter
 from bert_parity.parity.core.arrays import Array
 from bert_parity.parity.oracle.arithmetic import Exact, Honest
 from bert_parity.parity.oracle.model import Oracle
@@ -73,7 +72,7 @@ class Learner:
 
     def __init__(self, oracle: Oracle, arithmetic: Exact, recipe: Recipe) -> None:
         self._count, dtype = arithmetic, arithmetic.dtype
-        self._names = oracle.fixture.architecture.layer_parameters
+        self._names = [oracle.fixture.layer_names(index) for index in range(oracle.depth)]
         self._layers = [
             replace(oracle.layer(index), weights={}, arithmetic=arithmetic) for index in range(oracle.depth)
         ]
@@ -82,16 +81,19 @@ class Learner:
 
     def step(self, inputs: Array, goal: Array) -> Pass:
         """One update, on real rows."""
-        rounded, gradients, tape = self._count.rounded, {}, []
+        rounded, tape = self._count.rounded, []
+        gradients: Arrays = {}
 
         def collect(index: int, direction: str, name: str, value: Array) -> Array:
-            if name in self._names:
-                gradients[layer_parameter(index, name)] = value
+            if parameter := self._names[index].get(name):
+                gradients[parameter] = (
+                    rounded(gradients[parameter] + value) if parameter in gradients else value
+                )
             return value
 
         x = rounded(inputs.astype(self._count.dtype))
         for index, layer in enumerate(self._layers):
-            weights = {name: rounded(self.weights[layer_parameter(index, name)]) for name in self._names}
+            weights = {short: rounded(self.weights[name]) for short, name in self._names[index].items()}
             layer = replace(layer, weights=weights, tap=partial(collect, index))
             x, saved = layer.forward(x)
             tape.append((layer, saved))

@@ -1,10 +1,10 @@
 """How much error a tensor may have. docs/tolerances.md explains the rule and shows the margins."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from bert_parity.fixtures.model.architecture import Kind, Role
+from bert_parity.fixtures.model.architecture import Architecture, Kind, Role
 from bert_parity.fixtures.model.families import BERT
 from bert_parity.fixtures.model.precision import FLOAT32, PRECISIONS, Precision
 from bert_parity.parity.core.arrays import Array
@@ -37,13 +37,18 @@ def expect(exact: Array, honest: Array, precision: Precision, terms: float = 0.0
 
 
 def expect_in_layer(
-    key: Key, exact: Mapping[Key, Array], honest: Array, precision: Precision, earlier: Mapping[Key, Expected]
+    key: Key,
+    exact: Mapping[Key, Array],
+    honest: Array,
+    precision: Precision,
+    earlier: Mapping[Key, Expected],
+    architecture: Architecture = BERT,
 ) -> Expected:
     """`expect`, with floors for a parameter's gradient from the terms that it sums.
 
     `exact` has the layer's tensors, and `earlier` what was measured of those that come before this one.
     """
-    if key.direction != BACKWARD or not (role := BERT.owner(key.name)) or role.kind is Kind.TABLE:
+    if key.direction != BACKWARD or not (role := architecture.owner(key.name)) or role.kind is Kind.TABLE:
         return expect(exact[key], honest, precision)
     # A parameter's gradient is a sum over tokens: of the gradient at its module's output for a bias, and
     # of that times the module's input for a weight.
@@ -65,6 +70,19 @@ def expect_in_layer(
     relative = math.hypot(*inherited, summing, precision.unit_roundoff / 2)
     peak = _largest_terms(role, *(exact[factor] for factor in factors))
     return _with_peak(expect(exact[key], honest, precision, typical), peak, relative)
+
+
+def expect_sum(shares: Sequence[Expected], honest: Array, precision: Precision) -> Expected:
+    """For the gradient of a parameter that several layers share, from what is expected of each layer's share.
+
+    `honest` is the sum of the honest shares.
+    """
+    total = expect(sum(share.value for share in shares), honest, precision)
+    own, parts = total.allowance, [share.allowance for share in shares]
+    atol = max(own.atol, math.hypot(*(part.atol for part in parts)))
+    rms = max(own.rms or 0.0, math.hypot(*(part.rms or 0.0 for part in parts)))
+    peak = math.hypot(*(share.peak for share in shares))
+    return replace(total, allowance=Allowance(own.rtol, atol, rms), peak=peak)
 
 
 def _largest_terms(role: Role, gradient: Array, x: Array | None = None) -> float:

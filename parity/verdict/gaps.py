@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from bert_parity.fixtures.core.errors import some_of
-from bert_parity.fixtures.model.families import BERT
+from bert_parity.fixtures.model.architecture import Architecture
 from bert_parity.fixtures.scenarios.fixture import Fixture
 from bert_parity.fixtures.scenarios.plans import split_names
 from bert_parity.fixtures.scenarios.suite import Suite
@@ -19,7 +19,6 @@ BLIND = {
     "bfloat16": ("gelu-variant", "reduced-precision"),
 }
 
-_INNER = [name for name in BERT.forward_order[1:-1] if shown_as(name) == name]
 # With an allowance this large a share of the tensor itself, only gross faults would show.
 _LOOSE = 0.5
 
@@ -53,13 +52,14 @@ def of_check(fixture: Fixture, settings: Settings, suite: Suite) -> list[str]:
     return [*notes, ", ".join(skipped)]
 
 
-def of_target(header: Header, judgement: Judgement, depth: int, settings: Settings) -> list[str]:
-    notes = list(header.not_checked)
+def of_target(header: Header, judgement: Judgement, fixture: Fixture, settings: Settings) -> list[str]:
+    notes, depth = list(header.not_checked), fixture.config.num_hidden_layers
+    inner = _inner_tensors(fixture.architecture.at(depth - 1))
     if header.forward_only and not settings.forward_only:
         notes.append("gradients, since it was recorded without them")
     seen = {item.key.name for item in judgement.comparisons if item.key.direction == FORWARD}
-    if unseen := [name for name in _INNER if name not in seen]:
-        what = "the tensors inside its layers" if unseen == _INNER else ", ".join(unseen)
+    if unseen := [name for name in inner if name not in seen]:
+        what = "the tensors inside its layers" if unseen == inner else ", ".join(unseen)
         notes.append(f"{what}, which no module shows")
     alone = {item.key.layer for item in judgement.comparisons if item.case == ISOLATED}
     if depth > 1 and (bound := [str(layer) for layer in range(depth) if layer not in alone]):
@@ -73,6 +73,11 @@ def of_target(header: Header, judgement: Judgement, depth: int, settings: Settin
         first = min(loose, key=lambda key: key.order)
         notes.append(f"small faults in {len(loose)} tensors that are mostly rounding error, such as {first}")
     return notes
+
+
+def _inner_tensors(architecture: Architecture) -> list[str]:
+    last = architecture.feed_forward.output  # It is the layer's output.
+    return [name for name in architecture.forward_order[1:-1] if shown_as(name) == name and name != last]
 
 
 def _of_outer(header: Header, judgement: Judgement) -> Iterator[str]:

@@ -44,7 +44,9 @@ def _gradients(oracle: Oracle, *runs: Mapping[Key, np.ndarray]) -> dict[Key, Exp
     exact, honest = runs
     measured: dict[Key, Expected] = {}
     for key in exact:
-        measured[key] = expect_in_layer(key, exact, honest[key], oracle.precision, measured)
+        measured[key] = expect_in_layer(
+            key, exact, honest[key], oracle.precision, measured, oracle.fixture.architecture
+        )
     return {
         key: item
         for key, item in measured.items()

@@ -9,8 +9,9 @@ from typing import Protocol
 import numpy as np
 
 from bert_parity.fixtures.core.errors import InputError
+from bert_parity.fixtures.model.architecture import Architecture, parameters_of
 from bert_parity.fixtures.model.precision import PRECISIONS
-from bert_parity.parity.core.arrays import Array, download, release_memory, upload
+from bert_parity.parity.core.arrays import Array, download, release_memory, round_to, upload
 from bert_parity.parity.core.comparison import Expected
 from bert_parity.parity.core.probes import probe_fixture, with_embeddings
 from bert_parity.parity.core.tensors import (
@@ -25,7 +26,7 @@ from bert_parity.parity.core.tensors import (
 from bert_parity.parity.core.trace import PADDING, Tensors, layer_gradient, layer_input, sample_of
 from bert_parity.parity.oracle.layer import Layer
 from bert_parity.parity.oracle.model import Oracle
-from bert_parity.parity.verdict.allowance import expect_in_layer
+from bert_parity.parity.verdict.allowance import expect_in_layer, expect_sum
 from bert_parity.parity.verdict.outer import of_embeddings, of_pooler
 
 Expectations = dict[Key, Expected]
@@ -57,6 +58,25 @@ class _Twins:
         return cls(given.astype(np.float64), given.astype(np.float32))
 
 
+class _SharedGradients:
+    """The gradients of parameters that several layers use, summed on the way down the stack."""
+
+    def __init__(self, oracle: Oracle) -> None:
+        self._architecture, self._precision = oracle.fixture.architecture, oracle.precision
+        self._sums: dict[Key, tuple[Expected, Array]] = {}  # With the honest sum.
+
+    def add(self, key: Key, expected: Expected, honest: Array) -> None:
+        key = key._replace(layer=self._architecture.layer_holding(key.name, key.layer))
+        if key in self._sums:
+            earlier, total = self._sums[key]
+            honest = round_to(total + honest, self._precision)
+            expected = expect_sum([earlier, expected], honest, self._precision)
+        self._sums[key] = expected, honest
+
+    def complete_at(self, layer: int) -> Expectations:
+        return {key: self._sums.pop(key)[0] for key in list(self._sums) if key.layer == layer}
+
+
 class OracleReference:
     """With `sampled`, it expects of each parameter's gradient only what a scenario records."""
 
@@ -70,9 +90,12 @@ class OracleReference:
         for index, x in reversed(list(enumerate(self._inputs))):
             yield Key(index, FORWARD, "input"), oracle.precision.store(download(x.exact))
             if not self._forward_only:
+                if oracle.fixture.architecture.final_norm and index == oracle.depth - 1:
+                    layer = oracle.layer(index)
+                    gradient = layer.final_norm_backward(layer.forward(x.exact)[1], gradient)
                 yield Key(index, BACKWARD, "output"), oracle.precision.store(download(gradient))
                 if index:
-                    layer = oracle.layer(index)
+                    layer = oracle.layer(index, alone=True)
                     gradient = layer.backward(layer.forward(x.exact)[1], gradient)
 
     def stack(self, case: str) -> Iterator[Expectations]:
@@ -88,7 +111,7 @@ class OracleReference:
                 groups.setdefault(tuple(array.tobytes() for array in given), (given, []))[1].append(name)
         for given, names in groups.values():
             x, *gradient = (_Twins.of(upload(array, self._oracle.xp)) for array in given)
-            expectations = self._evaluate(layer, x, gradient[0] if gradient else None)[0]
+            expectations = self._evaluate(layer, x, gradient[0] if gradient else None, alone=True)[0]
             del expectations[Key(layer, FORWARD, "input")]
             expectations.pop(Key(layer, BACKWARD, "output"), None)
             # A broken layer may have passed on values that no correct one could hold.
@@ -128,8 +151,10 @@ class OracleReference:
             yield from self._forward_chain()
             return
         gradient: _Twins | None = _Twins.of(self._oracle.real_rows(self._oracle.fixture.output_gradient))
+        shared = _SharedGradients(self._oracle)
         for index in reversed(range(self._oracle.depth)):
-            expectations, output, gradient = self._evaluate(index, self._inputs[index], gradient)
+            expectations, output, gradient = self._evaluate(index, self._inputs[index], gradient, shared)
+            expectations |= shared.complete_at(index)
             self._output = self._output or output
             yield self._as_chain(index, expectations)
             expectations.clear()
@@ -145,7 +170,8 @@ class OracleReference:
     def _as_chain(self, index: int, expectations: Expectations) -> Expectations:
         self._refuse_overflow(expectations)
         if index == self._oracle.depth - 1:
-            expectations[Key(index, FORWARD, "encoder.output")] = expectations[Key(index, FORWARD, "output")]
+            last = Key(index, FORWARD, "output")
+            expectations.setdefault(last._replace(name="encoder.output"), expectations[last])
         if index == 0 and not self._forward_only:
             expectations[Key(0, BACKWARD, "encoder.input")] = expectations[Key(0, BACKWARD, "input")]
         return expectations
@@ -165,9 +191,15 @@ class OracleReference:
         return given
 
     def _evaluate(
-        self, index: int, x: _Twins, dy: _Twins | None
+        self,
+        index: int,
+        x: _Twins,
+        dy: _Twins | None,
+        shared: _SharedGradients | None = None,
+        alone: bool = False,
     ) -> tuple[Expectations, _Twins, _Twins | None]:
-        oracle = self._oracle
+        """This layer's share of a shared parameter's gradient goes to `shared`, and is not returned."""
+        oracle, layer = self._oracle, self._oracle.layer(index, alone=alone)
         exact: dict[Key, Array] = {}
         expectations: Expectations = {}
 
@@ -182,12 +214,16 @@ class OracleReference:
 
         def measure(direction: str, name: str, value: Array) -> Array:
             if (key := Key(index, direction, name)) in exact:
-                expectations[key] = expect_in_layer(
-                    key, exact, recorded(key, value), oracle.precision, expectations
+                honest = recorded(key, value)
+                expected = expect_in_layer(
+                    key, exact, honest, oracle.precision, expectations, layer.architecture
                 )
+                if not layer.architecture.is_shared(name):
+                    expectations[key] = expected
+                elif shared:
+                    shared.add(key, expected, honest)
             return value
 
-        layer = oracle.layer(index)
         y, dx = _run(replace(layer, tap=keep), x.exact, dy and dy.exact)
         release_memory(oracle.xp)
         honest_y, honest_dx = _run(replace(oracle.honest(layer), tap=measure), x.honest, dy and dy.honest)
@@ -198,7 +234,8 @@ class OracleReference:
 class ModelReference:
     """The user's reference model: in float64 it gives the values, and in the tested dtype the allowances."""
 
-    def __init__(self, exact: Tensors, honest: Tensors) -> None:
+    def __init__(self, exact: Tensors, honest: Tensors, architecture: Architecture) -> None:
+        self._architecture = architecture
         self._exact, self._honest, self._precision = exact, honest, PRECISIONS[honest.header.dtype]
 
     def feeds(self) -> Iterator[tuple[Key, np.ndarray]]:
@@ -216,7 +253,17 @@ class ModelReference:
         # The feeds are the float64 chain's values, rounded. The honest run was fed the same, so the
         # allowance takes in that rounding.
         fed = [name for name, trace in traces.items() if isolated_case(trace) == ISOLATED]
-        yield self._expectations(CHAIN, ISOLATED, layer), fed
+        # A layer alone has only a share of some gradients, and no final norm after it.
+        whole = parameters_of(self._architecture.stack_roles)
+        found = self._expectations(CHAIN, ISOLATED, layer).items()
+        yield (
+            {
+                key: item
+                for key, item in found
+                if key.name not in whole and not self._architecture.is_shared(key.name)
+            },
+            fed,
+        )
 
     def outer(self, trace: Tensors, case: str) -> Expectations:
         return {} if case == CHAIN else self._expectations(case, case, EMBEDDINGS)  # `stack` has the chain's.
@@ -225,9 +272,12 @@ class ModelReference:
         keys = self._exact.keys(exact_case) & self._honest.keys(honest_case)
         exact = {key: self._exact.read(exact_case, key) for key in keys if key.layer == layer}
         expectations: Expectations = {}
+        architecture = self._architecture.at(layer)
         for key in sorted((key for key in exact if key.name != PADDING), key=lambda key: key.order):
             honest = upload(self._honest.read(honest_case, key), np)
-            expectations[key] = expect_in_layer(key, exact, honest, self._precision, expectations)
+            expectations[key] = expect_in_layer(
+                key, exact, honest, self._precision, expectations, architecture
+            )
         if first := _overflowing(expectations):
             raise InputError(
                 f"The reference {self._honest.header.target} gives NaN or infinity, at {first}. "

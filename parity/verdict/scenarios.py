@@ -100,7 +100,9 @@ class SuiteJudge:
             if not all(run and not run.raised and not run.wrong_shape for run in runs):
                 raise InputError("The reference did not run this scenario.")
             exact, honest = (ScenarioTrace(trace, scenario.name) for trace in self.reference)
-            reference = FlooredReference(ModelReference(exact, honest), reference, honest)
+            reference = FlooredReference(
+                ModelReference(exact, honest, scenario.fixture.architecture), reference, honest
+            )
         measured = replace(self.settings, rtol=None, atol=None)
         return Judge(scenario.fixture, measured, reference).judge_stack(views)
 

@@ -8,6 +8,7 @@ from ports import LISTED, STYLES, UNLISTED, port
 from bert_parity.fixtures import generate_fixture
 from bert_parity.parity import check
 from bert_parity.parity.core.tensors import BACKWARD, FORWARD
+from bert_parity.parity.diagnosis.edits import LayerUnderTest
 from bert_parity.parity.diagnosis.faults import KNOWN
 
 
@@ -21,9 +22,9 @@ def causes(result):
     return sorted({(finding.key.layer, finding.cause) for finding in result.findings}, key=str)
 
 
-def test_every_known_fault_is_planted_here():
+def test_every_fault_that_bert_can_have_is_planted_here(small):
     assert {cause for cause, _ in LISTED.values()} == {
-        cause for cause, known in KNOWN.items() if not known.needs_scenario
+        cause for cause, known in KNOWN.items() if known.planted(LayerUnderTest(small.config))
     }
 
 
