@@ -15,6 +15,7 @@ from bert_parity.fixtures import (
 from bert_parity.fixtures.io.export import export_weights
 from bert_parity.fixtures.model.precision import PRECISIONS
 from bert_parity.parity.cli import COMMANDS
+from bert_parity.parity.diagnosis.edits import LayerUnderTest
 from bert_parity.parity.diagnosis.faults import KNOWN
 from bert_parity.parity.verdict.gaps import BLIND
 
@@ -145,7 +146,7 @@ def test_a_sweep_reports_each_seed(cli):
 def test_the_faults_that_a_pass_disclaims_are_those_that_slip_through(cli, dtype):
     run = cli("blind-spots", "--dtype", dtype, "--json", "result.json")
     assert [fault["cause"] for fault in run.data["faults"]] == [
-        cause for cause in KNOWN if not KNOWN[cause].needs_scenario
+        cause for cause in KNOWN if KNOWN[cause].planted(LayerUnderTest(preset_fixture("tiny").config))
     ]
     assert (run.status, tuple(run.data["missed"])) == (int(dtype != "float32"), BLIND[dtype])
 
