@@ -35,11 +35,16 @@ class Sequences:
     - `count + 2` offsets: the caller's `count + 1`, then `rows`.
 
     The NumPy back end fills and reads the offsets alone.
+
+    `origins` is int32, with at least `rows` entries: the row of the padded batch that each row came from.
+    Where padding lay between a sequence's tokens, it says how far apart they really are. Without it, rows
+    that follow each other are neighbours.
     """
 
     table: Buffer
     count: int
     rows: int
+    origins: Buffer | None = None
 
     @staticmethod
     def table_size(count: int, rows: int) -> int:
@@ -68,6 +73,12 @@ class Sequences:
     def host_offsets(self) -> np.ndarray:
         """A writable view of the `count + 2` offsets of a table on the host."""
         return self.table.array()[-(self.count + 2) :]
+
+    def host_positions(self) -> np.ndarray:
+        """How far each row of a table on the host is from the first of its sequence."""
+        origins = self.origins.array()[: self.rows] if self.origins else np.arange(self.rows)
+        offsets = self.host_offsets()
+        return origins - origins[np.repeat(offsets[:-1], np.diff(offsets))]
 
     def host_spans(self) -> list[slice]:
         """The rows of each sequence of a table on the host."""

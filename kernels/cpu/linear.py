@@ -8,12 +8,29 @@ from bert_parity.kernels.core.buffer import Buffer
 from bert_parity.kernels.core.epilogue import Epilogue
 from bert_parity.kernels.cpu import activation
 from bert_parity.kernels.cpu.numeric import drop_rows, load, rounded
+from bert_parity.kernels.cpu.rotary import rotated
 
 # Tokens. On some CPUs, BLAS keeps one running sum for a narrow product, however long it is.
 _SUMMED_AT_ONCE = 256
 
 
+def _gate(values: np.ndarray, name: str, derivative_at: Buffer | None) -> np.ndarray:
+    gates, ups = np.hsplit(load(derivative_at) if derivative_at else values, 2)
+    if derivative_at is None:
+        return activation.activate(name, gates) * ups
+    return np.hstack(
+        [values * ups * activation.slope(name, gates), values * activation.activate(name, gates)]
+    )
+
+
 def _finish(values: np.ndarray, epilogue: Epilogue) -> np.ndarray:
+    if rotation := epilogue.rotation:
+        columns, size = epilogue.rotated_columns, rotation.head_size
+        heads = values[:, :columns].reshape(len(values), columns // size, size)
+        turned = rotated(heads, rotation.turns.array()[:, None]).reshape(len(values), columns)
+        return np.hstack([turned, values[:, columns:]])
+    if epilogue.activation and epilogue.gated:
+        return _gate(values, epilogue.activation, epilogue.derivative_at)
     if epilogue.activation and epilogue.derivative_at:
         values = values * activation.slope(epilogue.activation, load(epilogue.derivative_at))
     elif epilogue.activation:

@@ -17,7 +17,7 @@ def _spare(sequences: Sequences | None) -> slice:
 def forward(
     x: Buffer,
     gain: Buffer,
-    bias: Buffer,
+    bias: Buffer | None,
     eps: float,
     dropout: Dropout | None,
     residual: Buffer | None,
@@ -34,7 +34,7 @@ def forward(
     mean = values.mean(axis=1, keepdims=True)
     centered = values - mean
     inverse = 1 / np.sqrt(np.square(centered).mean(axis=1, keepdims=True) + np.float32(eps))
-    out.array()[...] = centered * inverse * load(gain) + load(bias)
+    out.array()[...] = centered * inverse * load(gain) + (load(bias) if bias else 0)
     statistics.array()[...] = np.hstack([mean, inverse])
     if summed:
         summed.array()[...] = values
@@ -49,6 +49,7 @@ def backward(
     gain: Buffer,
     dropout: Dropout | None,
     sequences: Sequences | None,
+    d_skip: Buffer | None,
     *,
     d_summed: Buffer,
     d_x: Buffer | None,
@@ -63,6 +64,9 @@ def backward(
     upstream *= load(gain)
     along = (upstream * normalized).mean(axis=1, keepdims=True)
     values = (upstream - upstream.mean(axis=1, keepdims=True) - normalized * along) * inverse
+    if d_skip:
+        values += load(d_skip)
+        values[_spare(sequences)] = 0
     d_summed.array()[...] = values
     if dropout and d_x:
         d_x.array()[...] = drop_rows(values, dropout)

@@ -7,10 +7,13 @@ from bert_parity.kernels.ops.embedding import embed, index_tokens, sum_by_id
 from bert_parity.kernels.ops.linear import (
     Dense,
     elementwise,
+    gated_input_gradient,
+    gated_linear,
     linear,
     linear_input_gradient,
     linear_weight_gradient,
     linear_weight_gradients,
+    rotary_linear,
 )
 from bert_parity.kernels.ops.norm import layer_norm, layer_norm_gradient
 from bert_parity.kernels.ops.packing import (
@@ -28,6 +31,7 @@ from bert_parity.kernels.ops.probabilities import (
     softmax_dropout,
     softmax_dropout_gradient,
 )
+from bert_parity.kernels.ops.rotary import plan_rotation
 from bert_parity.kernels.ops.strided import batched_product, copy_into
 
 __all__ = [
@@ -46,6 +50,8 @@ __all__ = [
     "draw_keep_bits",
     "elementwise",
     "embed",
+    "gated_input_gradient",
+    "gated_linear",
     "gather_rows",
     "hiding_mask",
     "index_mask",
@@ -56,7 +62,9 @@ __all__ = [
     "linear_input_gradient",
     "linear_weight_gradient",
     "linear_weight_gradients",
+    "plan_rotation",
     "plan_sequences",
+    "rotary_linear",
     "set_position",
     "softmax_dropout",
     "softmax_dropout_gradient",

@@ -5,6 +5,7 @@ from __future__ import annotations
 from bert_parity.kernels.context import Context
 from bert_parity.kernels.core.buffer import FLOAT_DTYPES, Buffer
 from bert_parity.kernels.core.dropout import Dropout, threshold
+from bert_parity.kernels.core.positions import Rotation, turns_dtype
 from bert_parity.kernels.core.sequences import Sequences
 
 ALIGNMENT = 16
@@ -63,6 +64,12 @@ def require_sequences(ctx: Context, name: str, sequences: Sequences | None, rows
     if sequences.rows != rows:
         raise ValueError(f"{name} were planned for {sequences.rows} rows, but the tensor has {rows}")
     require(ctx, name, sequences.table, (Sequences.table_size(sequences.count, rows),), "int32")
+    if origins := sequences.origins:
+        require(ctx, f"the origins of {name}", origins, (max(origins.size, rows),), "int32")
+
+
+def require_rotation(ctx: Context, rotation: Rotation, rows: int, head_size: int, dtype: str) -> None:
+    require(ctx, "the rotation's table", rotation.turns, (rows, head_size), turns_dtype(dtype))
 
 
 def active_dropout(ctx: Context, dropout: Dropout | None, rows: int) -> Dropout | None:

@@ -5,16 +5,25 @@ A weight is [out, in], or [in, out] when `transposed`. Both layouts give the sam
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import NamedTuple
 
 from bert_parity.kernels.context import Context
 from bert_parity.kernels.core.buffer import Buffer
 from bert_parity.kernels.core.dropout import Dropout
 from bert_parity.kernels.core.epilogue import ACTIVATIONS, Epilogue
+from bert_parity.kernels.core.positions import Rotation
 from bert_parity.kernels.cpu import linear as cpu
 from bert_parity.kernels.cuda.gemm import linear as cuda
+from bert_parity.kernels.cuda.gemm import paired
 from bert_parity.kernels.cuda.gemm.weight_gradient import weight_gradients
-from bert_parity.kernels.ops.checks import active_dropout, require, require_float, require_matrix
+from bert_parity.kernels.ops.checks import (
+    active_dropout,
+    require,
+    require_float,
+    require_matrix,
+    require_rotation,
+)
 
 
 def _epilogue(
@@ -34,11 +43,11 @@ def _epilogue(
     return Epilogue(activation, derivative_at, active_dropout(ctx, dropout, out.shape[0]), residual)
 
 
-def _product_result(ctx: Context, x: Buffer, weight: Buffer, summed_axis: int) -> Buffer:
+def _product_shape(ctx: Context, x: Buffer, weight: Buffer, summed_axis: int) -> tuple[int, int]:
     rows, depth = require_matrix(ctx, "the input", x)
     columns = require_matrix(ctx, "the weight", weight)[1 - summed_axis]
     require(ctx, "the weight", weight, (columns, depth) if summed_axis else (depth, columns), x.dtype)
-    return ctx.empty((rows, columns), x.dtype)
+    return rows, columns
 
 
 def linear(
@@ -54,7 +63,7 @@ def linear(
     residual: Buffer | None = None,
 ) -> tuple[Buffer, Buffer | None]:
     """`residual + dropout(activation(x @ weight.T + bias))` and, on request, the activation's input."""
-    out = _product_result(ctx, x, weight, summed_axis=0 if transposed else 1)
+    out = ctx.empty(_product_shape(ctx, x, weight, summed_axis=0 if transposed else 1), x.dtype)
     require(ctx, "the bias", bias, out.shape[1:], x.dtype)
     epilogue = _epilogue(ctx, out, activation, None, dropout, residual)
     kept = ctx.empty(out.shape, out.dtype) if keep_preactivation and activation else None
@@ -78,9 +87,64 @@ def linear_input_gradient(
     """
     if activation is not None and preactivation is None:
         raise ValueError("an activation's gradient needs its pre-activation")
-    out = _product_result(ctx, d_out, weight, summed_axis=1 if transposed else 0)
+    out = ctx.empty(_product_shape(ctx, d_out, weight, summed_axis=1 if transposed else 0), d_out.dtype)
     epilogue = _epilogue(ctx, out, activation, preactivation, None, residual)
     ctx.run(cpu.product, cuda.product, d_out, weight, transposed, None, epilogue, out=out, preactivation=None)
+    return out
+
+
+def rotary_linear(
+    ctx: Context, x: Buffer, weight: Buffer, bias: Buffer | None, rotation: Rotation, columns: int
+) -> Buffer:
+    """`x @ weight.T + bias`, with the heads in its first `columns` rotated: the queries and the keys."""
+    out = ctx.empty(_product_shape(ctx, x, weight, summed_axis=1), x.dtype)
+    require(ctx, "the bias", bias, out.shape[1:], x.dtype)
+    require_rotation(ctx, rotation, x.shape[0], rotation.head_size, x.dtype)
+    if columns % rotation.head_size or not 0 < columns <= out.shape[1]:
+        raise ValueError(f"{columns} of {out.shape[1]} columns are not whole heads of {rotation.head_size}")
+    epilogue = Epilogue(rotation=rotation, rotated_columns=columns)
+    ctx.run(cpu.product, paired.product, x, weight, True, bias, epilogue, out=out, preactivation=None)
+    return out
+
+
+def gated_linear(
+    ctx: Context,
+    x: Buffer,
+    weight: Buffer,
+    bias: Buffer | None,
+    activation: str,
+    *,
+    transposed: bool = False,
+    keep_preactivation: bool = False,
+) -> tuple[Buffer, Buffer | None]:
+    """`activation(gates) * ups`, for the two halves of `x @ weight.T + bias`, and on request those halves."""
+    rows, columns = _product_shape(ctx, x, weight, summed_axis=0 if transposed else 1)
+    if columns % 2:
+        raise ValueError(f"a gated layer needs as many gates as ups, but its weight has {columns} outputs")
+    require(ctx, "the bias", bias, (columns,), x.dtype)
+    out = ctx.empty((rows, columns // 2), x.dtype)
+    epilogue = replace(_epilogue(ctx, out, activation, None, None, None), gated=True)
+    kept = ctx.empty((rows, columns), x.dtype) if keep_preactivation else None
+    inputs = x, weight, not transposed, bias, epilogue
+    ctx.run(cpu.product, paired.product, *inputs, out=out, preactivation=kept)
+    return out, kept
+
+
+def gated_input_gradient(
+    ctx: Context,
+    d_out: Buffer,
+    weight: Buffer,
+    activation: str,
+    preactivation: Buffer,
+    *,
+    transposed: bool = False,
+) -> Buffer:
+    """The gradient of the gates and ups in `preactivation`, which made this layer's *input*."""
+    rows, columns = _product_shape(ctx, d_out, weight, summed_axis=1 if transposed else 0)
+    out = ctx.empty((rows, 2 * columns), d_out.dtype)
+    epilogue = replace(_epilogue(ctx, out, activation, preactivation, None, None), gated=True)
+    inputs = d_out, weight, transposed, None, epilogue
+    ctx.run(cpu.product, paired.product, *inputs, out=out, preactivation=None)
     return out
 
 

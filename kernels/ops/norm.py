@@ -51,7 +51,7 @@ def layer_norm(
     ctx: Context,
     x: Buffer,
     gain: Buffer,
-    bias: Buffer,
+    bias: Buffer | None,
     eps: float,
     *,
     dropout: Dropout | None = None,
@@ -81,12 +81,18 @@ def layer_norm_gradient(
     *,
     dropout: Dropout | None = None,
     sequences: Sequences | None = None,
+    d_skip: Buffer | None = None,
     dtype: str | None = None,
     bias_dtype: str | None = None,
 ) -> NormGradients:
-    """The gradients of `layer_norm`; the gain's in `dtype` and the bias's in `bias_dtype`."""
+    """The gradients of `layer_norm`; the gain's in `dtype` and the bias's in `bias_dtype`.
+
+    `d_skip` is what the norm's input gets by another path, as in a pre-norm block. It is added to that
+    input's gradient, before the dropout.
+    """
     rows, width = _require_rows(ctx, summed, gain, sequences)
     require(ctx, "the output gradient", d_out, summed.shape, summed.dtype)
+    require(ctx, "the skip path's gradient", d_skip, summed.shape, summed.dtype)
     require(ctx, "the statistics", statistics, (rows, 2), "float32")
     dtype = dtype or summed.dtype
     require_float("the gain's gradient", dtype)
@@ -95,6 +101,6 @@ def layer_norm_gradient(
     d_summed = ctx.empty(summed.shape, summed.dtype)
     d_x = ctx.empty(summed.shape, summed.dtype) if dropout else None
     d_gain, d_bias = ctx.empty((width,), dtype), ctx.empty((width,), bias_dtype or dtype)
-    inputs = d_out, summed, statistics, gain, dropout, sequences
+    inputs = d_out, summed, statistics, gain, dropout, sequences, d_skip
     ctx.run(cpu.backward, cuda.backward, *inputs, d_summed=d_summed, d_x=d_x, d_gain=d_gain, d_bias=d_bias)
     return NormGradients(d_summed, d_x or d_summed, d_gain, d_bias)

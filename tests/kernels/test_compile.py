@@ -13,6 +13,7 @@ from bert_parity.kernels.core.buffer import Buffer, split_heads
 from bert_parity.kernels.core.dropout import Dropout
 from bert_parity.kernels.core.epilogue import ACTIVATIONS
 from bert_parity.kernels.core.indices import TokenIds
+from bert_parity.kernels.core.positions import RelativeBias
 from bert_parity.kernels.cuda.gemm import cublas
 from bert_parity.kernels.cuda.launch import compiler, runtime, tensor_map
 from bert_parity.kernels.cuda.launch.jobs import jobs_struct
@@ -88,6 +89,24 @@ def train(ctx, dtype="float16", width=1024, rows=300, count=3):
     attend(ctx, dtype, width // 16, rows, count)
 
 
+def families(ctx, dtype="bfloat16", size=64):
+    """What ModernBERT's and MPNet's training steps add to BERT's."""
+    x, qkv, gain = (nothing(shape, dtype) for shape in ((300, 12 * size), (300, 36 * size), (12 * size,)))
+    sequences, heads = ops.uniform_sequences(ctx, 3, 100), split_heads(qkv, 12, 3)
+    rotation = ops.plan_rotation(ctx, sequences, size, 1e4, dtype)
+    ops.rotary_linear(ctx, x, nothing((36 * size, 12 * size), dtype), None, rotation, 24 * size)
+    gated, halves = ops.gated_linear(
+        ctx, x, nothing((256, 12 * size), dtype), None, "gelu_erf", keep_preactivation=True
+    )
+    ops.gated_input_gradient(ctx, x, nothing((12 * size, gated.shape[1]), dtype), "gelu_erf", halves)
+    ops.layer_norm_gradient(ctx, x, x, ops.layer_norm(ctx, x, gain, None, 1e-5).statistics, gain, d_skip=x)
+    biased = {"bias": RelativeBias(nothing((4, 12), "float32"), (0, 9)), "dropout": Dropout(0.1, 1)}
+    for options, turned in (({}, rotation), ({"window": 64}, rotation), (biased, None)):
+        out, statistics = ops.attention(ctx, *heads, sequences, **options)
+        inputs = out, out, statistics, *heads, sequences
+        ops.attention_gradient(ctx, *inputs, into=heads, rotation=turned, **options)
+
+
 def replacements(ctx):
     """The kernels of the Ascend op and of the decoder."""
     scores, rows = nothing((2, 3, 5, 5), "float16"), nothing((2, 128), "float16")
@@ -105,6 +124,7 @@ def replacements(ctx):
 
 def everything(ctx):
     replacements(ctx)
+    families(ctx)
     train(ctx)
     train(ctx, "float32", width=2048)
     train(ctx, "bfloat16", width=426)
@@ -124,7 +144,8 @@ def everything(ctx):
 
 @pytest.mark.parametrize("architecture", SHARED_LIMITS)
 def test_every_kernel_compiles_and_the_main_ones_do_not_spill(kernels_of, architecture):
-    kernels, main = kernels_of(architecture, everything), {k.program for k in kernels_of(architecture, train)}
+    kernels = kernels_of(architecture, everything)
+    main = {k.program for workload in (train, families) for k in kernels_of(architecture, workload)}
     for source in {kernel.program for kernel in kernels}:
         cubin, report = compiler.compile_program(source, architecture)
         for kernel in kernels:

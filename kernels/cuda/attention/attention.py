@@ -7,8 +7,10 @@ from ctypes import Structure
 from typing import NamedTuple
 
 from bert_parity.kernels.core.buffer import NUMPY_DTYPES, Buffer, Heads, split_heads
+from bert_parity.kernels.core.positions import Rotation
 from bert_parity.kernels.core.scores import Scores
 from bert_parity.kernels.core.sequences import TILE_ROWS, Sequences, bucket
+from bert_parity.kernels.cuda.attention import relative_bias
 from bert_parity.kernels.cuda.gemm.linear import runs_on_hopper
 from bert_parity.kernels.cuda.launch.arguments import (
     CHUNK,
@@ -30,6 +32,8 @@ from bert_parity.kernels.cuda.launch.structs import (
     struct,
 )
 from bert_parity.kernels.cuda.launch.tensor_map import BOX, BOX_BYTES, TENSOR_MAP, heads_map
+from bert_parity.kernels.cuda.rows.reduce import add_partials
+from bert_parity.kernels.cuda.rows.rotary import rotate
 
 _HEADS = struct("Heads", data=POINTER, row_stride=INT, head_stride=INT)
 _FIELDS = dict(
@@ -41,7 +45,9 @@ _FIELDS = dict(
     **fields_of(INT, "mask_rows", "mask_columns", "sequences", "heads", "query_rows"),
     scale=FLOAT,
     scratch=POINTER,
-    tile_count=INT,
+    **fields_of(INT, "tile_count", "window"),
+    **fields_of(POINTER, "origins", "biases", "buckets", "bias_partials", "turns"),
+    **fields_of(INT, "span", "bucket_count", "bias_stride"),
 )
 _PORTABLE_PARAMETERS = struct("Parameters", **_FIELDS)
 _HOPPER_PARAMETERS = struct("Parameters", maps=TENSOR_MAP * 5, **_FIELDS)
@@ -49,6 +55,7 @@ _EXCHANGE_BYTES = 2 * 1280
 _TWO_KERNELS = "attention_query_gradient", "attention_key_gradient"
 _FUSED_NEAR_STEPS = 8
 _FUSED_LONGEST_MEAN = 1024
+_WIDEST_WINDOW = 2**29  # No sequence is longer, and the kernels may double it.
 
 
 class _Variant(NamedTuple):
@@ -58,10 +65,18 @@ class _Variant(NamedTuple):
     aligned: bool
     masked: bool
     dropout: bool
+    window: bool
+    bias: bool
+    rotary: bool
+    """Backward turns the gradients of queries and keys back as it stores them."""
 
     @property
     def has_persistent_kernels(self) -> bool:
         return self.hopper and self.head_size <= BOX and not self.masked
+
+    @property
+    def has_fused_gradient(self) -> bool:
+        return self.has_persistent_kernels and not self.window and not self.bias
 
     @property
     def parameters(self) -> StructType:
@@ -73,6 +88,9 @@ class _Variant(NamedTuple):
             "HEAD_SIZE": self.head_size,
             "MASKED": self.masked,
             "DROPOUT": self.dropout,
+            "WINDOW": self.window,
+            "BIAS": self.bias,
+            "ROTARY": self.rotary,
         }
         return own | element_macros(self.dtype, self.aligned)
 
@@ -96,6 +114,9 @@ def _kernel(name: str, variant: _Variant) -> Kernel:
     if variant.hopper:
         boxes = ceil_div(variant.head_size, BOX)
         groups, stages, blocks = _HOPPER[name][boxes - 1]
+        if boxes == 1 and (variant.window or variant.bias):
+            # Each warpgroup streams its own window, and has room for its own sums by bucket.
+            groups, stages, blocks = 1, 3, 3 - (variant.bias and name != "attention_forward")
         blocks -= variant.masked and boxes == 1  # the mask's addresses need more registers
         tile_bytes, barrier_bytes = boxes * BOX_BYTES, 128
     else:
@@ -107,6 +128,8 @@ def _kernel(name: str, variant: _Variant) -> Kernel:
     shared = (groups * owned + 2 * stages) * tile_bytes + barrier_bytes
     if name == "attention_key_gradient":
         shared += groups * _EXCHANGE_BYTES
+    if name == "attention_query_gradient" and variant.bias:
+        shared += relative_bias.SUMS_BYTES
     source = program(
         name, variant.parameters, GROUPS=groups, STAGES=stages, BLOCKS=blocks, **variant.macros()
     )
@@ -152,6 +175,7 @@ class _Problem:
         results: tuple[Heads, ...],
         scores: Scores,
         statistics: Buffer,
+        rotation: Rotation | None = None,
     ):
         self.queue = queue
         self.heads, size, dtype = inputs[0].count, inputs[0].size, inputs[0].buffer.dtype
@@ -159,7 +183,17 @@ class _Problem:
             (size | heads.offset | heads.stride | heads.buffer.shape[1]) % CHUNK for heads in inputs + results
         )
         hopper = runs_on_hopper(queue, dtype, aligned)
-        self.variant = _Variant(hopper, dtype, size, aligned, bool(scores.mask), bool(scores.dropout))
+        self.variant = _Variant(
+            hopper,
+            dtype,
+            size,
+            aligned,
+            masked=bool(scores.mask),
+            dropout=bool(scores.dropout),
+            window=scores.window is not None,
+            bias=bool(scores.bias),
+            rotary=bool(rotation) and size % (2 * CHUNK) == 0,
+        )
         tensors = tuple(map(_pack_heads, inputs + results))
         mask_strides, (mask_rows, mask_columns) = _mask_layout(scores.mask)
         self.shared = dict(
@@ -174,8 +208,25 @@ class _Problem:
             heads=self.heads,
             query_rows=scores.queries.rows,
             scale=scores.scale,
+            window=min(scores.window or 0, _WIDEST_WINDOW),
+            origins=address(scores.queries.origins),
+            turns=address(rotation and rotation.turns),
             **({"maps": tuple(heads_map(queue, heads) for heads in inputs)} if hopper else {}),
         )
+        if scores.bias:
+            biases, buckets, span = self._by_distance = relative_bias.spread(queue, scores.bias, scores.scale)
+            self.shared.update(biases=biases.pointer, buckets=buckets.pointer, span=span)
+
+    def launch_two_kernels(self, scores: Scores, delta: Buffer, d_bias: Buffer | None) -> None:
+        if d_bias:
+            partials = relative_bias.zeroed_partials(self.queue, d_bias, scores.queries)
+            self.shared.update(
+                bias_partials=partials.pointer, bias_stride=partials.shape[1], bucket_count=d_bias.shape[0]
+            )
+        self.launch("attention_query_gradient", scores.queries, scores.keys, delta)
+        self.launch("attention_key_gradient", scores.keys, scores.queries, delta)
+        if d_bias:
+            add_partials(self.queue, (partials, d_bias))
 
     def _parameters(
         self, tiles: int, tile_count: int, streamed: Sequences, delta: Buffer | None, scratch: Buffer | None
@@ -235,20 +286,25 @@ def backward(
     key: Heads,
     value: Heads,
     scores: Scores,
+    rotation: Rotation | None,
     *,
     d_query: Heads,
     d_key: Heads,
     d_value: Heads,
+    d_bias: Buffer | None,
 ) -> None:
     inputs = query, key, value, *split_heads(context, query.count), *split_heads(d_context, query.count)
-    problem = _Problem(queue, inputs, (d_query, d_key, d_value), scores, statistics)
+    problem = _Problem(queue, inputs, (d_query, d_key, d_value), scores, statistics, rotation)
     delta = queue.empty(statistics.shape[:2], "float32")
     variant = problem.variant
-    if variant.has_persistent_kernels and scores.keys == scores.queries:
+    fused = variant.has_fused_gradient and scores.keys == scores.queries
+    if fused:
         # The batch's shape chooses between these, and a new shape must compile nothing.
         queue.prepare(_persistent_kernels(variant)[1], *(_kernel(name, variant) for name in _TWO_KERNELS))
-        if _fills_the_card(scores.queries, query.count, queue.card.processors):
-            problem.launch_fused(scores.queries, delta)
-            return
-    problem.launch("attention_query_gradient", scores.queries, scores.keys, delta)
-    problem.launch("attention_key_gradient", scores.keys, scores.queries, delta)
+    if fused and _fills_the_card(scores.queries, query.count, queue.card.processors):
+        problem.launch_fused(scores.queries, delta)
+    else:
+        problem.launch_two_kernels(scores, delta, d_bias)
+    if rotation and not variant.rotary:
+        rotate(queue, d_query, rotation, inverse=True)
+        rotate(queue, d_key, rotation, inverse=True)

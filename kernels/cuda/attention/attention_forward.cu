@@ -6,6 +6,7 @@
 #else
 #include "device/attention_portable.cuh"
 #endif
+#include "device/attention_positions.cuh"
 #include "device/online_softmax.cuh"
 
 extern "C" __global__ void __launch_bounds__(GROUPS * 128, BLOCKS) attention_forward(const __grid_constant__ Parameters p) {
@@ -20,6 +21,7 @@ extern "C" __global__ void __launch_bounds__(GROUPS * 128, BLOCKS) attention_for
   if (!engine.has_rows()) return;
   const Softmax softmax(p, work.sequence, work.head);
   const AttentionDropout dropout(p.dropout, work.sequence, work.head);
+  const Distances distances(p, work.sequence);
 
   OnlineSoftmax online;
   HeadSums context = {};
@@ -28,11 +30,12 @@ extern "C" __global__ void __launch_bounds__(GROUPS * 128, BLOCKS) attention_for
     Weights weights;
     engine.acquire(step);
     engine.start_scores(scores, 0, 0);
-    u32 keep = DROPOUT ? dropout.draw(p.dropout, work.position / 16 + threadIdx.x / 32, step, lane_index()) : 0;
+    u32 keep = DROPOUT ? dropout.draw(p.dropout, work.position / 16 + threadIdx.x / 32, work.other_tile_at(step), lane_index()) : 0;
     if (DROPOUT) settle(keep);
     engine.finish<0>(scores, context);
     engine.release_before(step);
-    softmax.to_scores(scores, work.position, step * kTile, work.other_rows);
+    distances.apply(p, scores, work.head, work.position + row_of(0), work.other_position_at(step));
+    softmax.to_scores(scores, work.position, work.other_position_at(step), work.other_end());
     online.absorb(softmax, scores, step == 0, weights, context);
     if (DROPOUT) weights.drop(keep);
     engine.start_sums(context, weights, 1);

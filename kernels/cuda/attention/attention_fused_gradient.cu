@@ -9,7 +9,10 @@
 //
 // The producer warpgroup runs ahead: it starts the copies, sums delta and draws the dropout bits.
 #include "device/attention_persistent.cuh"
+#include "device/attention_positions.cuh"
 #include "device/attention_transposed.cuh"
+
+static_assert(!WINDOW && !BIAS, "those take the two kernels");
 
 constexpr int kPassTiles = 4, kKeySlots = 6, kStages = 3;
 constexpr int kNearSteps = 8;  // up to so many query tiles, a block reuses one scratch, for the L2 cache
@@ -238,7 +241,10 @@ struct Consumer {
     HeadSums total;
 #pragma unroll
     for (int i = 0; i < kHeadColumns / 2; ++i) total[i] = d_query[i] + (&earlier[i / 4].x)[i % 4];
-    if (pass.is_last()) return store_tile(p.d_query, pass, step, total, p.scale * p.dropout.scale);
+    if (pass.is_last()) {
+      if (ROTARY) turn_back(p, total, pass.row + step * kTile + own_row());
+      return store_tile(p.d_query, pass, step, total, p.scale * p.dropout.scale);
+    }
 #pragma unroll
     for (int i = 0; i < kHeadColumns / 8; ++i) scratch[128 * i] = {total[4 * i], total[4 * i + 1], total[4 * i + 2], total[4 * i + 3]};
   }
@@ -271,6 +277,7 @@ struct Consumer {
         const auto store = [&](const Heads& heads, const HeadSums& sums, float factor) {
           store_through(values, heads.at(pass.row + position, pass.head), heads.row_stride, pass.length - position, sums, {factor, factor});
         };
+        if (ROTARY) turn_back(p, sums[i].d_key, pass.row + position + own_row());
         store(p.d_key, sums[i].d_key, p.scale * p.dropout.scale);
         store(p.d_value, sums[i].d_value, p.dropout.scale);
       }

@@ -5,6 +5,7 @@
 #else
 #include "device/attention_portable.cuh"
 #endif
+#include "device/attention_positions.cuh"
 #include "device/attention_transposed.cuh"
 
 struct Exchange {
@@ -24,6 +25,7 @@ extern "C" __global__ void __launch_bounds__(GROUPS * 128, BLOCKS) attention_key
   if (!engine.has_rows()) return;
   const Softmax softmax(p, work.sequence, work.head);
   const AttentionDropout dropout(p.dropout, work.sequence, work.head);
+  const Distances distances(p, work.sequence);
   const int thread = threadIdx.x % 128, group = threadIdx.x / 128;
   // Two copies, used in turn, need only one barrier a step.
   Exchange* exchanges = reinterpret_cast<Exchange*>(shared_memory + engine.kBytes) + 2 * group;
@@ -43,7 +45,7 @@ extern "C" __global__ void __launch_bounds__(GROUPS * 128, BLOCKS) attention_key
     if (thread < kTile) exchange.facts.set_statistics(thread, fact);
     else exchange.facts.set_delta(thread - kTile, fact.x);
     fact = fetch_fact(step + 1);
-    if (DROPOUT) exchange.keep.set(thread, dropout.draw(p.dropout, step * 4 + thread / 32, work.position / kTile + group, lane_index()));
+    if (DROPOUT) exchange.keep.set(thread, dropout.draw(p.dropout, work.other_tile_at(step) * 4 + thread / 32, work.position / kTile + group, lane_index()));
 
     Scores scores, d_probabilities;
     engine.acquire(step);
@@ -54,7 +56,8 @@ extern "C" __global__ void __launch_bounds__(GROUPS * 128, BLOCKS) attention_key
     sync_warpgroup();
     const u32 keep = DROPOUT ? exchange.keep.gather() : 0;
     engine.finish<1>(scores);
-    to_probabilities(scores, softmax, exchange.facts, Shifts(exchange.facts), step * kTile, work.position);
+    distances.apply<true>(p, scores, work.head, work.position + row_of(0), work.other_position_at(step));
+    to_probabilities(scores, softmax, exchange.facts, Shifts(exchange.facts), work.other_position_at(step), work.position);
     engine.finish<0>(d_probabilities);
 
     Weights kept, d_scores;
@@ -63,6 +66,7 @@ extern "C" __global__ void __launch_bounds__(GROUPS * 128, BLOCKS) attention_key
     engine.start_sums(d_key, d_scores, 0);
   }
   engine.finish<0>(d_key, d_value);
+  turn_back(p, d_key, work.row + row_of(0));
   store_rows(p.d_key, work, d_key, p.scale * p.dropout.scale, p.scale * p.dropout.scale);
   store_rows(p.d_value, work, d_value, p.dropout.scale, p.dropout.scale);
 }

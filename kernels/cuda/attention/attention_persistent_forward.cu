@@ -4,16 +4,21 @@
 // multiprocessor's warpgroups are in it. Blocks are therefore persistent, and producer warps do all else ahead
 // of them. Two warpgroups form a team, which shares the keys and values of one head for 128 queries.
 #include "device/attention_persistent.cuh"
+#include "device/attention_positions.cuh"
 #include "device/online_softmax.cuh"
 
 constexpr int kTeams = 2, kStages = 5;
 
 // One of the plan's tiles, for one head. The list ends in one with no rows.
 struct alignas(16) Item {
-  int rows, keys, position, unused;
+  int rows, keys, position, key_position;
   Element* context;
   float2* statistics;
   AttentionDropout dropout;
+#if WINDOW || BIAS
+  Distances distances;
+  int head;
+#endif
 };
 
 struct Signals {
@@ -40,8 +45,9 @@ DEVICE void produce(const Parameters& p, int team) {
     const u32 index = dealt(round, team * gridDim.x + blockIdx.x, kTeams * gridDim.x), rank = index / p.heads;
     const u32 head = index - rank * p.heads;
     const int4 tile = rank < p.tile_count ? __ldg(p.tiles + rank) : int4{};
-    const int row = tile.z + tile.y, rows = tile.w - tile.y, first_key = p.other_offsets[tile.x];
-    const int keys = tile.x < p.sequences ? p.other_offsets[tile.x + 1] - first_key : 0;
+    const int row = tile.z + tile.y, rows = tile.w - tile.y, first_row = p.other_offsets[tile.x];
+    const int2 reach = reach_of(p, tile.y, kPlanRows, tile.x < p.sequences ? p.other_offsets[tile.x + 1] - first_row : 0);
+    const int first_key = first_row + reach.x, keys = reach.y - reach.x;
 
     const Barrier ready = barrier(signals.item_full[turn.stage]);
     barrier(signals.item_empty[turn.stage]).wait(turn.parity ^ 1);
@@ -51,6 +57,9 @@ DEVICE void produce(const Parameters& p, int team) {
     item.context = p.inputs[kContext].at(row, head);
     item.statistics = p.statistics + u64(head) * u32(p.query_rows) + u32(row);
     if (DROPOUT) item.dropout = AttentionDropout(p.dropout, tile.x, head);
+#if WINDOW || BIAS
+    item.key_position = reach.x, item.distances = Distances(p, tile.x), item.head = head;
+#endif
     publish_to_async_proxy();  // an earlier item's context went out through these boxes
     ready.expect((rows > kTile ? 2 : 1) * kBoxBytes);
     const u32 queries = shared_address(shared().queries[team][turn.stage]);
@@ -88,7 +97,18 @@ struct Consumer {
     if (elect_one()) barrier(signals.stage_empty[stage]).arrive();
   }
 
+  // Lets the stages of the keys [first, end) go by.
+  DEVICE void pass_over(int first, int end) {
+#pragma unroll 1
+    for (int key = first; key < end; key += kTile) release(acquire());
+  }
+
+  // The team streams `keys` keys. A window leaves each warpgroup only some of them.
   DEVICE void attend(const Item& item, Box& queries, int rows, int keys) {
+    const int position = WINDOW ? uniform(item.position) + group * kTile : item.position + group * kTile;
+    const int key_position = WINDOW ? uniform(item.key_position) : 0;
+    const int2 reach = reach_of(p, position, kTile, key_position + keys);
+    const int first = (reach.x - key_position) / kTile, end = reach.y - key_position;
     const Softmax softmax(p, 0, 0);
     const AttentionDropout dropout = item.dropout;
     const int query_block = item.position / 16 + group * 4 + own_thread() / 32;
@@ -96,19 +116,23 @@ struct Consumer {
     OnlineSoftmax online;
     HeadSums context = {};
     if (keys > 0) {
+      if (WINDOW) pass_over(0, first * kTile);
 #pragma unroll 1
-      for (int step = 0; step == 0 || step * kTile < keys; ++step) {
+      for (int step = first; step == first || step * kTile < end; ++step) {
         Scores scores;
         Weights weights;
         const int stage = acquire();
         start_product<HEAD_SIZE>(scores, first_query, first_key.further(2 * stage));
-        u32 keep = DROPOUT ? dropout.draw(p.dropout, query_block, step, lane_index()) : 0;
+        u32 keep = DROPOUT ? dropout.draw(p.dropout, query_block, key_position / kTile + step, lane_index()) : 0;
         if (DROPOUT) settle(keep);
         finish_products<0>(scores, context);
-        if (step > 0) release(previous);
+        if (step > first) release(previous);
         previous = stage;
+#if WINDOW || BIAS
+        item.distances.apply(p, scores, item.head, position + own_row(), key_position + step * kTile);
+#endif
         softmax.to_scores(scores, 0, step * kTile, keys);
-        online.absorb(softmax, scores, step == 0, weights, context);
+        online.absorb(softmax, scores, step == first, weights, context);
         if (DROPOUT) weights.drop(keep);
         start_product(context, weights.words, first_key.further(2 * stage + 1).transposed());
       }
@@ -119,6 +143,7 @@ struct Consumer {
     finish_products<0>(context);
     if (keys > 0) release(previous);
     store_through(queries, target, row_stride, rows, context, factors);
+    if (WINDOW && keys > 0) pass_over(ceil_div(end, kTile) * kTile, keys);
   }
 
   DEVICE void run() {
@@ -130,8 +155,7 @@ struct Consumer {
       if (rows > group * kTile) {
         attend(item, shared().queries[team][turn.stage][group], rows - group * kTile, keys);
       } else {
-#pragma unroll 1
-        for (int key = 0; key < keys; key += kTile) release(acquire());
+        pass_over(0, keys);
       }
       barrier(signals.item_empty[turn.stage]).arrive();
     }

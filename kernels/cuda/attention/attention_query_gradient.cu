@@ -1,5 +1,5 @@
 // The first half of attention backward: a warpgroup owns 64 queries, and sums their gradient over the keys.
-// It also leaves `delta` for the second half.
+// It also leaves `delta` for the second half, and its share of a relative bias's gradient.
 //
 // With keep rate r, dS = P (keep dP - r delta) / r, and the last division waits for the store.
 #if HOPPER
@@ -7,6 +7,7 @@
 #else
 #include "device/attention_portable.cuh"
 #endif
+#include "device/attention_positions.cuh"
 
 // This lane's share of sum(d_context * context) over a row, if it `exists`.
 DEVICE float delta_share(const Parameters& p, int row, int head, bool exists) {
@@ -28,6 +29,11 @@ extern "C" __global__ void __launch_bounds__(GROUPS * 128, BLOCKS) attention_que
   if (!engine.has_rows()) return;
   const Softmax softmax(p, work.sequence, work.head);
   const AttentionDropout dropout(p.dropout, work.sequence, work.head);
+  const Distances distances(p, work.sequence);
+#if BIAS
+  BucketSums& d_biases = *reinterpret_cast<BucketSums*>(shared_memory + engine.kBytes);
+  d_biases.clear();
+#endif
 
   float2 statistics[2];
   float deltas[2];
@@ -49,11 +55,12 @@ extern "C" __global__ void __launch_bounds__(GROUPS * 128, BLOCKS) attention_que
     Scores scores, d_probabilities;
     engine.acquire(step);
     engine.start_scores(scores, 0, 0);
-    u32 keep = DROPOUT ? dropout.draw(p.dropout, work.position / 16 + threadIdx.x / 32, step, lane_index()) : 0;
+    u32 keep = DROPOUT ? dropout.draw(p.dropout, work.position / 16 + threadIdx.x / 32, work.other_tile_at(step), lane_index()) : 0;
     if (DROPOUT) settle(keep);
     engine.finish<0>(scores, d_query);
     engine.release_before(step);
-    softmax.to_scores(scores, work.position, step * kTile, work.other_rows);
+    distances.apply(p, scores, work.head, work.position + row_of(0), work.other_position_at(step));
+    softmax.to_scores(scores, work.position, work.other_position_at(step), work.other_end());
     engine.start_scores(d_probabilities, 1, 1);
 #pragma unroll
     for (int i = 0; i < kTile / 2; ++i) scores[i] = softmax.probability(scores[i], statistics[i / 2 % 2].x, statistics[i / 2 % 2].y);
@@ -65,8 +72,15 @@ extern "C" __global__ void __launch_bounds__(GROUPS * 128, BLOCKS) attention_que
     };
 #pragma unroll
     for (int pair = 0; pair < kTile / 4; ++pair) d_scores.set_pair(pair, d_score(2 * pair), d_score(2 * pair + 1));
+#if BIAS
+    d_biases.add(p, distances, work.position + row_of(0), work.other_position_at(step), d_score);
+#endif
     engine.start_sums(d_query, d_scores, 0);
   }
   engine.finish<0>(d_query);
+  turn_back(p, d_query, work.row + row_of(0));
   store_rows(p.d_query, work, d_query, p.scale * p.dropout.scale, p.scale * p.dropout.scale);
+#if BIAS
+  d_biases.store(p, work);
+#endif
 }

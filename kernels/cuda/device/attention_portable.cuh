@@ -41,10 +41,13 @@ struct Engine {
   DEVICE bool has_rows() const { return true; }
 
   DEVICE void acquire(int step) {
+    if constexpr (kStages == 1) {
+      __syncthreads();
+      fetch(step);
+    }
+    await_copies<0>();
     __syncthreads();
-    fetch(step + kStages - 1);
-    await_copies<kStages - 1>();
-    __syncthreads();
+    if constexpr (kStages == 2) fetch(step + 1);  // That barrier has also freed the other stage.
     stage = step % kStages;
   }
 

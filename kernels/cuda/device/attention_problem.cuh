@@ -1,6 +1,6 @@
 // What the attention kernels are given, and which part of it one warpgroup works on.
 //
-// Macros: HEAD_SIZE; MASKED; DROPOUT; HOPPER.
+// Macros: HEAD_SIZE; MASKED; DROPOUT; HOPPER; WINDOW.
 #pragma once
 #include "dropout.cuh"
 
@@ -42,7 +42,22 @@ struct Parameters {
   float scale;
   float4* scratch;           // of attention_fused_gradient.cu
   int tile_count;
+  // Of attention_positions.cuh.
+  int window;                // a query sees keys up to this far away
+  const int* origins;        // see Sequences; may be null
+  const float* biases;       // these two are relative_bias.cu's
+  const int* buckets;
+  float* bias_partials;      // [tiles, bias_stride]
+  const Element* turns;
+  int span, bucket_count, bias_stride;
 };
+
+// The positions [x, y) of the other side's `length` that `rows` rows from `position` on need. They start on a
+// tile. Gaps only take tokens further apart, so nothing else lies in the window.
+DEVICE int2 reach_of(const Parameters& p, int position, int rows, int length) {
+  if constexpr (!WINDOW) return {0, length};
+  return {max(position - p.window, 0) / kTile * kTile, position + min(rows + p.window, length - position)};
+}
 
 // A block of kGroups warpgroups owns rows of one head of one sequence, and streams past the other side's.
 template <int kGroups>
@@ -52,7 +67,7 @@ struct Work {
   int position;  // in the sequence, of the block's first row
   int row;       // the same, in the packed tensor
   int rows;      // how many exist from there on; the block has no work unless this is positive
-  int other_row, other_rows;
+  int other_position, other_row, other_rows;  // the same, of what it streams
 
   DEVICE explicit Work(const Parameters& p) {
     const int index = blockIdx.x / kBlocksPerTile;
@@ -64,9 +79,14 @@ struct Work {
     rows = tile.w - position;
     other_row = p.other_offsets[sequence];
     other_rows = sequence < p.sequences ? p.other_offsets[sequence + 1] - other_row : 0;
+    const int2 reach = reach_of(p, position, kGroups * kTile, other_rows);
+    other_position = reach.x, other_row += reach.x, other_rows = reach.y - reach.x;
   }
 
   DEVICE int steps() const { return ceil_div(other_rows, kTile); }
+  DEVICE int other_position_at(int step) const { return other_position + step * kTile; }
+  DEVICE int other_tile_at(int step) const { return other_position / kTile + step; }
+  DEVICE int other_end() const { return other_position + other_rows; }
 };
 
 // Where accumulator `index` of this thread lies: its row in the block, and its column.

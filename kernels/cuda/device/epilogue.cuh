@@ -1,17 +1,25 @@
 // The element-wise steps after a product. See kernels/core/epilogue.py.
 //
 // Macros: ACTIVATION; DERIVATIVE, whether to multiply by its slope in place of applying it; DROPOUT;
-// ALL_STEPS, whether dropout or a residual follows an activation, which in BERT they never do.
+// ALL_STEPS, whether dropout or a residual follows an activation, which in BERT they never do;
+// GATED; ROTARY, the head size if heads are rotated. Only Hopper's product has those two.
 #pragma once
-#include "activation.cuh"
 #include "dropout.cuh"
+#include "gate.cuh"
+#include "rotary.cuh"
+
+// A gated product takes its weight's gate and up halves in turn, 64 columns of each, so that one warp has both.
+constexpr bool kInterleaved = GATED && !DERIVATIVE;
+constexpr int kInterleave = 64;
 
 struct Epilogue {
   Element* out;
   Element* preactivation;  // read under DERIVATIVE; otherwise written, unless null
   const Element* residual;
   Dropout dropout;
-  int rows, columns;
+  int rows, columns;       // under GATED, of one half
+  const Element* turns;
+  int rotated_columns;
 
   static constexpr bool kLateSteps = ACTIVATION == kIdentity || ALL_STEPS;
 
@@ -19,14 +27,23 @@ struct Epilogue {
   // The matrix that is read alongside the product, if any.
   DEVICE const Element* operand() const { return DERIVATIVE ? preactivation : kLateSteps ? residual : nullptr; }
 
+  // For a column of the product: the same in `out`, and which half of the weight it comes from.
+  static DEVICE int out_column(int column) { return kInterleaved ? u32(column) / (2 * kInterleave) * kInterleave + u32(column) % kInterleave : column; }
+  static DEVICE bool is_up(int column) { return kInterleaved && column & kInterleave; }
+  DEVICE int weight_column(int column) const { return out_column(column) + is_up(column) * columns; }
+
   // A warp starts 16 rows of the operand on their way to the L2 cache.
   template <int kWidth>
   DEVICE void prefetch_operand(int row, int column) const {
     row += lane_index() / 2, column += lane_index() % 2 * 64;
     if (!operand() || row >= rows) return;
 #pragma unroll
-    for (int along = 0; along < kWidth; along += 128)
-      if (column + along < columns) asm volatile("prefetch.global.L2 [%0];" ::"l"(operand() + i64(row) * columns + column + along));
+    for (int along = 0; along < kWidth; along += 128) {
+#pragma unroll
+      for (int half = 0; half <= GATED; ++half)
+        if (column + along < columns)
+          asm volatile("prefetch.global.L2 [%0];" ::"l"(operand() + (i64(row) * (1 + GATED) + half) * columns + column + along));
+    }
   }
 };
 
@@ -41,6 +58,7 @@ struct Band {
   int rows_left;    // for this lane, from there on
   i64 offset;
   Chunk operands[kCount];
+  Chunk seconds[kCount];  // where there are two operands: the ups beside the gates, or the sines beside the cosines
   int2 places[ChunkDropout<kCount>::kCalls];  // of the rows for which this lane draws
 
   static DEVICE int lane_row() { return lane_index() / kAcross; }
@@ -48,7 +66,8 @@ struct Band {
 
   // The top of a region of `rows` by `columns`, down which it can move.
   DEVICE Band(const Epilogue& e, int first_row, int first_column, int rows = kRows, int columns = kColumns)
-      : row(first_row + lane_row()), column(first_column + lane_chunk() * kChunk), offset(i64(row) * e.columns + column), operands{}, places{} {
+      : row(first_row + lane_row()), column(e.out_column(first_column + lane_chunk() * kChunk)), offset(i64(row) * e.columns + column),
+        operands{}, seconds{}, places{} {
     const bool inside = lane_chunk() * kChunk < columns && column < e.columns;
     rows_left = inside ? min(rows, e.rows - first_row) - lane_row() : 0;
     start_loads(e);
@@ -60,7 +79,22 @@ struct Band {
   }
 
   DEVICE void start_loads(const Epilogue& e) {
-    if (DERIVATIVE || e.operand()) load(e, e.operand(), operands);
+    if constexpr (ROTARY) {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) {
+        const Element* cosines = e.turns + i64(row + i * kDown) * ROTARY + (column & (ROTARY / 2 - 1));
+        const int wanted = column < e.rotated_columns ? remaining(e, i) : 0;
+        operands[i] = load_chunk(cosines, wanted), seconds[i] = load_chunk(cosines + ROTARY / 2, wanted);
+      }
+    } else if constexpr (GATED && DERIVATIVE) {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) {
+        const Element* gates = e.preactivation + gate_offset(e, i);
+        operands[i] = load_chunk(gates, remaining(e, i)), seconds[i] = load_chunk(gates + e.columns, remaining(e, i));
+      }
+    } else if (DERIVATIVE || e.operand()) {
+      load(e, e.operand(), operands);
+    }
     if constexpr (DROPOUT) {
 #pragma unroll
       for (int i = 0; i < ChunkDropout<kCount>::kCalls; ++i)
@@ -72,6 +106,9 @@ struct Band {
   DEVICE int remaining(const Epilogue& e, int i) const {
     return kAligned ? rows_left - i * kDown : i * kDown < rows_left ? e.columns - column : 0;
   }
+
+  // Of chunk i, in a matrix whose rows hold gates and then ups.
+  DEVICE i64 gate_offset(const Epilogue& e, int i) const { return 2 * (offset + i64(i * kDown) * e.columns) - column; }
 
   DEVICE void load(const Epilogue& e, const Element* matrix, Chunk (&chunks)[kCount]) const {
 #pragma unroll
@@ -104,8 +141,62 @@ struct Band {
     }
   }
 
+  // The other half of a head is a few lanes away.
+  DEVICE void finish_rotation(const Epilogue& e, const Chunk (&products)[kCount]) const {
+    constexpr int kLanesAway = ROTARY / 2 / kChunk;
+    const bool turns = column < e.rotated_columns;
+    if (!__any_sync(kAllLanes, turns)) return store(e, e.out, products);
+    Chunk chunks[kCount];
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      Chunk partner;
+#pragma unroll
+      for (int word = 0; word < Chunk::kWords; ++word) partner.words[word] = __shfl_xor_sync(kAllLanes, products[i].words[word], kLanesAway);
+      chunks[i] = turned(products[i], partner, operands[i], seconds[i], lane_index() & kLanesAway ? 1.f : -1.f);
+#pragma unroll
+      for (int word = 0; word < Chunk::kWords; ++word) chunks[i].words[word] = turns ? chunks[i].words[word] : products[i].words[word];
+    }
+    store(e, e.out, chunks);
+  }
+
+  // The lane with a chunk of gates and the one with its ups swap halves, and each finishes four elements.
+  DEVICE void finish_gate(const Epilogue& e, const Chunk (&products)[kCount]) const {
+    const bool up = e.is_up(lane_chunk() * kChunk);
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      u32 results[2];
+#pragma unroll
+      for (int word = 0; word < 2; ++word) {
+        const u32 low = products[i].words[word], high = products[i].words[word + 2];
+        const u32 received = __shfl_xor_sync(kAllLanes, up ? low : high, kInterleave / kChunk);
+        const float2 gates = unpack(up ? received : low), ups = unpack(up ? high : received);
+        results[word] = pack(gated(gates.x, ups.x), gated(gates.y, ups.y));
+      }
+      asm volatile("{.reg .pred p; setp.gt.s32 p, %3, 0; @p st.global.v2.u32 [%2], {%0, %1};}"
+                   ::"r"(results[0]), "r"(results[1]), "l"(e.out + offset + i64(i * kDown) * e.columns + up * kChunk / 2), "r"(remaining(e, i)));
+      store_chunk(e.preactivation + gate_offset(e, i) + up * e.columns, e.preactivation ? remaining(e, i) : 0, products[i]);
+    }
+  }
+
+  DEVICE void finish_gate_gradient(const Epilogue& e, const Chunk (&products)[kCount]) const {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      const GateGradients gradients(products[i], operands[i], seconds[i]);
+      store_chunk(e.out + gate_offset(e, i), remaining(e, i), gradients.gates);
+      store_chunk(e.out + gate_offset(e, i) + e.columns, remaining(e, i), gradients.ups);
+    }
+  }
+
   // The whole warp calls this with the rounded products.
   DEVICE void finish(const Epilogue& e, const Chunk (&products)[kCount], u64 key) const {
+    static_assert(!(GATED || ROTARY) || (kHalfPrecision && kAligned && !DROPOUT), "paired.py sees to it");
+    if constexpr (ROTARY) finish_rotation(e, products);
+    else if constexpr (kInterleaved) finish_gate(e, products);
+    else if constexpr (GATED) finish_gate_gradient(e, products);
+    else finish_steps(e, products, key);
+  }
+
+  DEVICE void finish_steps(const Epilogue& e, const Chunk (&products)[kCount], u64 key) const {
     Chunk chunks[kCount];
 #pragma unroll
     for (int i = 0; i < kCount; ++i) chunks[i] = products[i];

@@ -39,6 +39,12 @@ struct GemmPipeline {
 
   // Fetches steps [first, end) of 64 along the depth, for a tile of `columns` columns.
   DEVICE void produce(const TensorMap& a, const TensorMap& b, int row, int column, int columns, int first, int end) {
+    produce(a, b, row, column, columns, first, end, [](int same) { return same; });
+  }
+
+  // The same, where `source` says at which of B's columns a box of the tile starts.
+  template <class Source>
+  DEVICE void produce(const TensorMap& a, const TensorMap& b, int row, int column, int columns, int first, int end, Source source) {
 #pragma unroll 1
     for (int depth = first * kBox; depth < end * kBox; depth += kBox, cursor.advance()) {
       const Barrier done = full[cursor.stage];
@@ -51,7 +57,7 @@ struct GemmPipeline {
       }
 #pragma unroll
       for (int turn = 0; turn < kColumns / kBox / kBlocks; ++turn) {
-        const int box = turn * kBlocks + rank(), at = column + box * kBox;
+        const int box = turn * kBlocks + rank(), at = source(column + box * kBox);
         if (box * kBox >= columns) break;
         const u32 target = stage_address() + (kGroups + box) * kBoxBytes;
         if constexpr (kPaired) b.load_to_pair(target, done, kBDepthMajor ? at : depth, kBDepthMajor ? depth : at);

@@ -8,7 +8,10 @@ struct OnlineSoftmax {
   // score serves until a tile's exponentials pass this sum, and most tiles never look for their maximum.
   static constexpr float kLargestSum = 4096.f;
 
-  float shifts[2] = {-infinity(), -infinity()};
+  // A window may hide a row's whole first tile. From a finite shift, its first visible key overflows that sum.
+  static DEVICE float lowest_shift() { return WINDOW && !Softmax::kExact ? -1e30f : -infinity(); }
+
+  float shifts[2] = {lowest_shift(), lowest_shift()};
   float sums[2] = {};
 
   DEVICE float shift(int half) const { return Softmax::kExact && shifts[half] == -infinity() ? 0.f : shifts[half]; }

@@ -124,7 +124,7 @@ struct Product {
   template <class Shape>
   DEVICE void consume_tile(Shape tile, int warp, float (&sums)[Shape::kWidth / 2], Backlog& backlog) {
     const int bias_column = tile.column + lane_index() * kChunk;
-    const Chunk bias = load_chunk(p.bias + bias_column, p.bias ? p.epilogue.columns - bias_column : 0);
+    const Chunk bias = load_chunk(p.bias + p.epilogue.weight_column(bias_column), p.bias ? p.epilogue.columns - Epilogue::out_column(bias_column) : 0);
     u32 first = 0, credit = 0;
     pipeline.multiply(sums, warp / 4, p.steps, [&] {
 #pragma unroll 1
@@ -198,7 +198,8 @@ struct Product {
     } else {
       if constexpr (kGroups > 1) shrink_registers<24>();
       if (warp == 4 * kGroups && elect_one()) {
-        for_each_tile([&](auto tile) { pipeline.produce(p.a, p.b, tile.row, tile.column, tile.kWidth, 0, p.steps); });
+        const auto source = [&](int column) { return p.epilogue.weight_column(column); };
+        for_each_tile([&](auto tile) { pipeline.produce(p.a, p.b, tile.row, tile.column, tile.kWidth, 0, p.steps, source); });
       }
     }
     __syncwarp();
@@ -211,13 +212,15 @@ extern "C" __global__ void __launch_bounds__(384, 1) __cluster_dims__(2, 1, 1)
 product_128x256(const __grid_constant__ Parameters p) { Product<2, 256, 4, true>(p).run(); }
 
 extern "C" __global__ void __launch_bounds__(384, 1)
-product_128x192(const __grid_constant__ Parameters p) { Product<2, 192, 4, false>(p).run(); }
-
-extern "C" __global__ void __launch_bounds__(384, 1)
 product_128x128(const __grid_constant__ Parameters p) { Product<2, 128, 6, false>(p).run(); }
 
 extern "C" __global__ void __launch_bounds__(160, 1)
 product_64x128(const __grid_constant__ Parameters p) { Product<1, 128, 8, false>(p).run(); }
 
+#if !GATED || DERIVATIVE  // These widths would part gates from their ups.
+extern "C" __global__ void __launch_bounds__(384, 1)
+product_128x192(const __grid_constant__ Parameters p) { Product<2, 192, 4, false>(p).run(); }
+
 extern "C" __global__ void __launch_bounds__(160, 1)
 product_64x64(const __grid_constant__ Parameters p) { Product<1, 64, 12, false>(p).run(); }
+#endif

@@ -79,15 +79,19 @@ def _schedule_with(tiling: _Tiling, rows: int, columns: int, depth: int, process
 
 
 @functools.lru_cache(maxsize=4096)
-def _schedule(rows: int, columns: int, depth: int, processors: int) -> _Schedule:
-    return min(_schedule_with(tiling, rows, columns, depth, processors) for tiling in _TILINGS)
+def _schedule(rows: int, columns: int, depth: int, processors: int, grain: int) -> _Schedule:
+    """The fastest whose tiles are a multiple of `grain` wide."""
+    tilings = (tiling for tiling in _TILINGS if tiling.columns % grain == 0)
+    return min(_schedule_with(tiling, rows, columns, depth, processors) for tiling in tilings)
 
 
 def launch(
     queue: Queue, macros: dict[str, int], a: Buffer, b: Buffer, bias: Buffer | None, epilogue: Structure
 ) -> None:
-    (rows, depth), columns = a.shape, epilogue.columns
-    schedule = _schedule(rows, columns, depth, queue.card.processors)
+    (rows, depth), columns, grain = a.shape, epilogue.columns, BOX
+    if macros["GATED"] and not macros["DERIVATIVE"]:  # A box of gates and a box of ups, in turn.
+        columns, grain = 2 * BOX * ceil_div(columns, BOX), 2 * BOX
+    schedule = _schedule(rows, columns, depth, queue.card.processors, grain)
     across = ceil_div(columns, schedule.tiling.columns)
     down, along = divmod(schedule.blocks // schedule.tiling.blocks, across)
     parameters = _PARAMETERS(

@@ -30,6 +30,8 @@ EPILOGUE = struct(
     dropout=DROPOUT,
     rows=INT,
     columns=INT,
+    turns=POINTER,
+    rotated_columns=INT,
 )
 
 
@@ -74,7 +76,9 @@ def pack_epilogue(epilogue: Epilogue, out: Buffer, preactivation: Buffer | None 
         residual=address(epilogue.residual),
         dropout=pack_dropout(epilogue.dropout),
         rows=out.shape[0],
-        columns=out.shape[1],
+        columns=out.shape[1] // 2 if epilogue.gated and epilogue.derivative_at else out.shape[1],
+        turns=address(epilogue.rotation and epilogue.rotation.turns),
+        rotated_columns=epilogue.rotated_columns,
     )
 
 
@@ -85,4 +89,6 @@ def epilogue_macros(epilogue: Epilogue) -> dict[str, int]:
         "DERIVATIVE": epilogue.derivative_at is not None,
         "DROPOUT": bool(epilogue.dropout),
         "ALL_STEPS": bool(activation and (epilogue.dropout or epilogue.residual)),
+        "GATED": epilogue.gated,
+        "ROTARY": epilogue.rotation.head_size if epilogue.rotation else 0,
     }

@@ -1,6 +1,7 @@
 // Dropout-add-LayerNorm, forward and backward. A team of ROW_WARPS warps holds one row in registers.
 //
-// Macros: WIDTH; ROW_WARPS; THREADS, which is one team if that has several warps.
+// Macros: WIDTH; ROW_WARPS; THREADS, which is one team if that has several warps; BIAS, whether forward adds
+// one; SKIP, whether backward adds the gradient of a path around the norm.
 #include "device/dropout.cuh"
 
 constexpr int kTeam = 32 * ROW_WARPS, kTeams = THREADS / kTeam;
@@ -108,7 +109,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) norm_forward(const __grid_
   if (threadIdx.x % kTeam == 0) p.statistics[row] = {mean, inverse};
 #pragma unroll
   for (int chunk = 0; chunk < kChunks; ++chunk) {
-    const Floats gain = widen(load_own(p.gain, 0, chunk)), bias = widen(load_own(p.bias, 0, chunk));
+    const Floats gain = widen(load_own(p.gain, 0, chunk)), bias = widen(BIAS ? load_own(p.bias, 0, chunk) : Chunk{});
 #pragma unroll
     for (int i = 0; i < kChunk; ++i) values[chunk][i] = fmaf(values[chunk][i] * inverse, gain[i], bias[i]);
     store_own(p.out, row, chunk, narrow(values[chunk]));
@@ -123,10 +124,11 @@ struct BackwardParameters {
   float *gain_partials, *bias_partials;  // [blocks, stride]
   Dropout dropout;
   int rows, stride;
+  const Element* d_skip;
 };
 
 struct BackwardRow {
-  Chunk d_out[kChunks], summed[kChunks];
+  Chunk d_out[kChunks], summed[kChunks], d_skip[kChunks];
   float2 statistics;
   int2 place;
 
@@ -135,6 +137,7 @@ struct BackwardRow {
     for (int chunk = 0; chunk < kChunks; ++chunk) {
       d_out[chunk] = load_own(p.d_out, row, chunk);
       summed[chunk] = load_own(p.summed, row, chunk);
+      if constexpr (SKIP) d_skip[chunk] = load_own(p.d_skip, row, chunk);
     }
     statistics = p.statistics[row];
     place = p.dropout.locate(row);
@@ -175,6 +178,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) norm_backward(const __g
     const float mean = next.statistics.x, inverse = next.statistics.y;
     const int2 place = next.place;
     float sum = 0.f, along = 0.f;
+    Chunk d_skip[kChunks];
+#pragma unroll
+    for (int chunk = 0; SKIP && chunk < kChunks; ++chunk) d_skip[chunk] = next.d_skip[chunk];
 #pragma unroll
     for (int chunk = 0; chunk < kChunks; ++chunk) {
       const Floats d_out = widen(next.d_out[chunk]), summed = widen(next.summed[chunk]);
@@ -195,6 +201,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) norm_backward(const __g
     for (int chunk = 0; chunk < kChunks; ++chunk) {
 #pragma unroll
       for (int i = 0; i < kChunk; ++i) scaled[chunk][i] = fmaf(-tilt, normalized[chunk][i], fmaf(scaled[chunk][i], inverse, -offset));
+      if constexpr (SKIP) {
+        const Floats around = widen(d_skip[chunk]);
+#pragma unroll
+        for (int i = 0; i < kChunk; ++i) scaled[chunk][i] += around[i];
+      }
       store_own(p.d_summed, row, chunk, narrow(scaled[chunk]));
     }
     if (!p.d_x) continue;

@@ -44,15 +44,16 @@ _BACKWARD = struct(
     dropout=DROPOUT,
     rows=INT,
     stride=INT,
+    d_skip=POINTER,
 )
 
 
 @functools.cache
-def _kernel(entry: str, dtype: str, width: int) -> tuple[Kernel, int]:
+def _kernel(entry: str, dtype: str, width: int, bias: bool = True, skip: bool = False) -> tuple[Kernel, int]:
     """The kernel, and how many rows a block works on at once."""
     warps = ceil_div(width, _WARP_WIDTH)
     threads = _THREADS if warps == 1 else 32 * warps
-    macros = element_macros(dtype, width % CHUNK == 0)
+    macros = element_macros(dtype, width % CHUNK == 0) | {"BIAS": bias, "SKIP": skip}
     source = program("norm", _FORWARD, _BACKWARD, WIDTH=width, ROW_WARPS=warps, THREADS=threads, **macros)
     return Kernel(source, entry, threads, starts_early=True), threads // (32 * warps)
 
@@ -65,7 +66,7 @@ def forward(
     queue: Queue,
     x: Buffer,
     gain: Buffer,
-    bias: Buffer,
+    bias: Buffer | None,
     eps: float,
     dropout: Dropout | None,
     residual: Buffer | None,
@@ -76,12 +77,12 @@ def forward(
     statistics: Buffer,
 ) -> None:
     rows, width = x.shape
-    kernel, teams = _kernel("norm_forward", x.dtype, width)
+    kernel, teams = _kernel("norm_forward", x.dtype, width, bias=bias is not None)
     parameters = _FORWARD(
         x=x.pointer,
         residual=address(residual),
         gain=gain.pointer,
-        bias=bias.pointer,
+        bias=address(bias),
         real_rows=_real_rows_pointer(sequences),
         out=out.pointer,
         summed=address(summed),
@@ -101,6 +102,7 @@ def backward(
     gain: Buffer,
     dropout: Dropout | None,
     sequences: Sequences | None,
+    d_skip: Buffer | None,
     *,
     d_summed: Buffer,
     d_x: Buffer | None,
@@ -108,7 +110,7 @@ def backward(
     d_bias: Buffer,
 ) -> None:
     rows, width = summed.shape
-    kernel, teams = _kernel("norm_backward", summed.dtype, width)
+    kernel, teams = _kernel("norm_backward", summed.dtype, width, skip=d_skip is not None)
     resident = queue.card.processors * (_BACKWARD_THREADS_PER_PROCESSOR // kernel.threads)
     blocks = min(ceil_div(bucket(rows), teams), resident)
     gain_sums, bias_sums = partials_for(queue, d_gain, blocks), partials_for(queue, d_bias, blocks)
@@ -125,6 +127,7 @@ def backward(
         dropout=pack_dropout(dropout),
         rows=rows,
         stride=gain_sums.shape[1],
+        d_skip=address(d_skip),
     )
     queue.launch(kernel, blocks, parameters)
     add_partials(queue, (gain_sums, d_gain), (bias_sums, d_bias))
