@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, MutableMapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+from bert_parity.encoders.layer.form import BERT_FORM, LayerForm, form_of
 from bert_parity.encoders.layer.stack import Convention
 from bert_parity.encoders.layer.steps import LayerSpec, LayerWeights
 from bert_parity.fixtures.core.errors import InputError
+from bert_parity.fixtures.model.architecture import Architecture, NormOrder
 from bert_parity.fixtures.model.config import BertConfig, resolve_config
 from bert_parity.fixtures.model.families import architecture_of
 from bert_parity.kernels.ops.attention import MAX_HEAD_SIZE
@@ -59,6 +61,10 @@ _KNOWN: dict[str, list[_Names]] = {
     "ffn_norm": _norm(*(f"output.{name}" for name in _NORMS)),
 }
 
+# Upstream has no pre-norm and no gate. These take the places of a role of BERT's, under names of their own.
+_PRE_NORMS = {"attention_norm": _module("attention.prenorm"), "ffn_norm": _module("intermediate.prenorm")}
+_GATED = {"ffn_in": _module("intermediate.gate_up")}
+
 
 class Slot(NamedTuple):
     """A weight and its bias, which belong to the module at `path` inside a layer."""
@@ -66,15 +72,15 @@ class Slot(NamedTuple):
     role: str
     path: tuple[str, ...]
     weight: str
-    bias: str
+    bias: str | None
     shape: tuple[int, ...]
     """The weight's shape as stored."""
     width: int
     """The bias's size."""
 
     @property
-    def names(self) -> _Names:
-        return ".".join((*self.path, self.weight)), ".".join((*self.path, self.bias))
+    def names(self) -> list[str]:
+        return [".".join((*self.path, name)) for name in (self.weight, self.bias) if name]
 
 
 @dataclass(frozen=True)
@@ -88,6 +94,27 @@ class Blueprint:
     slots: tuple[Slot, ...]
     """In the order of `LayerWeights`, with query, key and value in place of qkv where they are apart."""
     transposed: bool
+    form: LayerForm = BERT_FORM
+    """That of the layer for which `at` made this."""
+
+    @property
+    def architecture(self) -> Architecture:
+        return architecture_of(self.config)
+
+    def at(self, index: int) -> Blueprint:
+        """For one layer."""
+        form = form_of(self.architecture, index)
+        if form.attention_norm != "none":
+            return replace(self, form=form)
+        slots = tuple(slot for slot in self.slots if slot.role != "attention_norm")
+        return replace(self, form=form, slots=slots)
+
+    def with_absent_norm(self, tensors: list[Any]) -> list[Any]:
+        """The tensors of a layer's slots, with None in the places of a norm that it lacks."""
+        if self.form.attention_norm != "none":
+            return tensors
+        at = LayerWeights._fields.index("attention_norm_weight")
+        return [*tensors[:at], None, None, *tensors[at:]]
 
     def layer_spec(self, index: int) -> LayerSpec:
         config = self.config
@@ -105,12 +132,19 @@ class Blueprint:
 def _read(config: Any) -> tuple[BertConfig, frozenset[str], bool]:
     """The checked config, the flags that are on, and whether any is attached at all."""
     resolved = resolve_config(config)
-    if beyond := architecture_of(resolved).beyond_bert:
-        raise InputError(f"the fused encoder does not implement {beyond[0]}. Use a model with BERT's layers.")
+    architecture = architecture_of(resolved)
+    if getattr(resolved, "mlp_dropout", 0):
+        raise InputError("the fused encoder does not implement mlp_dropout. Set it to 0.")
     if (size := resolved.hidden_size // resolved.num_attention_heads) > MAX_HEAD_SIZE:
         raise InputError(f"heads of {size} elements exceed the limit of {MAX_HEAD_SIZE}. Use more heads.")
+    if size % 2 and architecture.rotary_theta:
+        raise InputError(f"rotary positions turn pairs of features, but a head has {size}. Use an even size.")
     fields = config if isinstance(config, dict) else vars(config)
     attached = {name: fields[name] for name in FLAGS if name in fields}
+    if attached and (beyond := architecture.beyond_bert):
+        raise InputError(
+            f"the flag {next(iter(attached))} is for BERT's layers, but these have {beyond[0]}. Leave it out."
+        )
     for name, value in attached.items():
         if value not in (None, False, True):
             raise InputError(f"the flag {name} is {value!r}. Give true or false.")
@@ -121,15 +155,26 @@ def _read(config: Any) -> tuple[BertConfig, frozenset[str], bool]:
 
 
 def _slots(config: BertConfig, names: dict[str, _Names], in_out: Sequence[str] = ()) -> tuple[Slot, ...]:
-    hidden, wide = config.hidden_size, config.intermediate_size
-    shapes: dict[str, tuple[int, ...]] = {"qkv": (3 * hidden, hidden), "ffn_in": (wide, hidden)}
+    hidden, wide, architecture = config.hidden_size, config.intermediate_size, architecture_of(config)
+    attention, ffn = architecture.blocks
+    names = (
+        names | (_PRE_NORMS if ffn.order is NormOrder.PRE else {}) | (_GATED if architecture.is_gated else {})
+    )
+    described = {"qkv": attention.inputs[0], "attention_norm": attention.norm}
+    described |= {"ffn_in": ffn.inputs[0], "ffn_norm": ffn.norm}
+    shapes: dict[str, tuple[int, ...]] = {
+        "qkv": (3 * hidden, hidden),
+        "ffn_in": (len(ffn.inputs) * wide, hidden),
+    }
     shapes |= {"ffn_out": (hidden, wide), "attention_norm": (hidden,), "ffn_norm": (hidden,)}
     slots = []
     for role in (role for role in _KNOWN if role in names):
         *path, weight = names[role][0].split(".")
         shape = shapes.get(role, (hidden, hidden))
         stored = shape[::-1] if role in in_out else shape
-        slots.append(Slot(role, tuple(path), weight, names[role][1].split(".")[-1], stored, shape[0]))
+        has_bias = (described.get(role) or architecture.roles[role]).has_bias
+        bias = names[role][1].split(".")[-1] if has_bias else None
+        slots.append(Slot(role, tuple(path), weight, bias, stored, shape[0]))
     return tuple(slots)
 
 
@@ -197,7 +242,7 @@ def adopt_names(
     `join` makes a QKV weight or bias from its three parts, and `split` does the reverse. What is incomplete
     is left as it is, for the framework to report.
     """
-    for kind in (0, 1):
+    for kind in (0, 1) if slots else ():
         found = {
             role: keys
             for role, known in _KNOWN.items()
@@ -209,7 +254,11 @@ def adopt_names(
             values |= zip(PROJECTIONS, split(values["qkv"]), strict=False)
         elif all(role in values for role in PROJECTIONS) and slots[0].role == "qkv":
             values["qkv"] = join([values[role] for role in PROJECTIONS])
-        for slot in (slot for slot in slots if slot.role in values):
+        for slot in slots:
+            # A gate or a pre-norm computes something else with what was stored for BERT's module.
+            is_berts = any(slot.names[0] == names[0] for names in _KNOWN[slot.role])
+            if slot.role not in values or not is_berts or kind == len(slot.names):
+                continue
             for role in ("qkv", *PROJECTIONS) if slot.role in ("qkv", *PROJECTIONS) else (slot.role,):
                 for key in found.pop(role, ()):
                     del state[key]

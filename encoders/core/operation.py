@@ -71,7 +71,7 @@ class Call(NamedTuple):
 
 
 class Operation:
-    """Subclass it as a frozen dataclass whose fields are numbers, strings, booleans or None.
+    """Subclass it as a frozen dataclass whose fields are numbers, strings, booleans, None or tuples of those.
 
     Inputs may have any strides and dtype. Outputs and gradients are new buffers that share no memory with an
     input or with each other, and may have been reshaped.

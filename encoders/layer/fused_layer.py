@@ -14,33 +14,52 @@ from bert_parity.encoders.core.operation import (
     Layout,
     Operation,
     Wanted,
+    as_float,
     as_rows,
     checked_float,
     gradient_for,
 )
 from bert_parity.encoders.layer import packing, steps
-from bert_parity.encoders.layer.steps import LayerSpec, LayerWeights, Saved
+from bert_parity.encoders.layer.form import BERT_FORM, LayerForm
+from bert_parity.encoders.layer.steps import Layer, LayerBatch, LayerSpec, LayerWeights
 from bert_parity.encoders.recording import is_recording, observer
 from bert_parity.kernels import ops
 from bert_parity.kernels.context import Context
 from bert_parity.kernels.core.buffer import Buffer
 from bert_parity.kernels.core.dropout import SITES, site
+from bert_parity.kernels.core.views import narrow
 from bert_parity.kernels.replay import repeat
 
 _WEIGHT_NAMES = tuple(f"the layer's {name}" for name in LayerWeights._fields)
+_WEIGHTS = slice(3, 3 + len(_WEIGHT_NAMES))
+_ORIGINS = _WEIGHTS.stop + 1
 
 
 @dataclass(frozen=True)
 class EncoderLayer(LayerSpec, Operation):
-    """(x, sequence table, additive mask or None, *LayerWeights) -> the output, in the shape of `x`."""
+    """(x, sequence table, additive mask or None, *LayerWeights) -> the output, in the shape of `x`.
+
+    If its form needs positions, two more inputs follow, of which either may be None: the relative bias's
+    table, and the origins of the rows, as in `Sequences`.
+    """
 
     dtype: str = "float32"
     recompute: bool = False
     """Save the inputs alone, and run forward again in backward."""
+    form: LayerForm = BERT_FORM
 
-    def _prepare(self, call: Call, inputs: Buffers) -> tuple[LayerSpec, LayerWeights, steps.Batch, Buffer]:
-        ctx, dtype = call.ctx, self.dtype
-        x, table, mask, *given = inputs
+    @staticmethod
+    def of(spec: LayerSpec, form: LayerForm, dtype: str, recompute: bool = False) -> EncoderLayer:
+        fields = spec.index, spec.heads, spec.activation, spec.eps, spec.hidden_dropout
+        return EncoderLayer(*fields, spec.attention_dropout, spec.transposed, dtype, recompute, form)
+
+    def __post_init__(self) -> None:
+        if type(self.form) is not LayerForm:  # It has come from JSON.
+            vars(self)["form"] = LayerForm(*self.form)
+
+    def _prepare(self, call: Call, inputs: Buffers) -> tuple[Layer, Buffer]:
+        ctx, dtype, (x, table, mask), given = call.ctx, self.dtype, inputs[:3], inputs[_WEIGHTS]
+        relative_bias, origins = inputs[_WEIGHTS.stop :] or (None, None)
         if x.shape[-1:] != given[0].shape[-1:]:
             raise ValueError(f"hidden_states has shape {list(x.shape)}, expected [..., {given[0].shape[-1]}]")
         lengths = (x.shape[1], x.shape[1]) if len(x.shape) == 3 else None
@@ -48,14 +67,20 @@ class EncoderLayer(LayerSpec, Operation):
             raise ValueError(
                 f"attention_mask has shape {list(mask.shape)}, for a batch of {list(x.shape[:2])}"
             )
+        if self.form.bucket_starts and relative_bias is None:
+            raise ValueError("this layer needs the relative bias that its encoder holds; call the encoder")
         x = as_rows(ctx, "hidden_states", x, dtype)
         # Master weights are converted again in backward. A saved copy would undo FSDP's sharding.
-        checked = [checked_float(ctx, *named) for named in zip(_WEIGHT_NAMES, given, strict=True)]
-        weights = ops.convert_all(ctx, checked, dtype)
-        batch = steps.Batch(
-            packing.planned(table, x.shape[0]), call.key or 0, packing.score_mask(call, mask, lengths)
+        checked = [checked_float(ctx, *named) for named in zip(_WEIGHT_NAMES, given, strict=True) if named[1]]
+        converted = iter(ops.convert_all(ctx, checked, dtype))
+        weights = LayerWeights(*[weight and next(converted) for weight in given])
+        batch = LayerBatch(
+            replace(packing.planned(table, x.shape[0]), origins=origins),
+            call.key,
+            packing.score_mask(call, mask, lengths),
+            relative_bias and as_float(ctx, "the relative bias", relative_bias, relative_bias.dtype),
         )
-        return _without_dropout(self) if call.key is None else self, LayerWeights(*weights), batch, x
+        return Layer(self, weights, batch, self.form), x
 
     def _repeat(self, call: Call, what: Hashable, run: _Pass, inputs: Buffers) -> Buffers:
         """`run(self, call, inputs)`. On a device, all the layers of a stack share one script of launches."""
@@ -71,14 +96,14 @@ class EncoderLayer(LayerSpec, Operation):
         )
 
     def forward(self, call: Call, inputs: Buffers) -> Sequence[Buffer]:
-        return self._repeat(call, call.save, EncoderLayer._forward, inputs)
+        return self._repeat(call, call.save, EncoderLayer._forward, _with_own_origins(inputs))
 
     def _forward(self, call: Call, inputs: Buffers) -> Sequence[Buffer]:
-        spec, weights, batch, x = self._prepare(call, inputs)
-        observe = None if call.repeated else observer(call.ctx, self.index, "forward", batch.sequences)
+        layer, x = self._prepare(call, inputs)
+        observe = None if call.repeated else observer(call.ctx, self.index, "forward", layer.batch.sequences)
         save = call.save and not self.recompute
-        out, saved = steps.layer_forward(call.ctx, spec, weights, batch, x, save=save, observe=observe)
-        return out.reshape(*inputs[0].shape), *(saved or ())
+        out, saved = steps.layer_forward(call.ctx, layer, x, save=save, observe=observe)
+        return out.reshape(*inputs[0].shape), *saved
 
     def backward(
         self, call: Call, inputs: Buffers, saved: Buffers, d_results: Buffers, wanted: Wanted
@@ -88,31 +113,30 @@ class EncoderLayer(LayerSpec, Operation):
                 call, buffers[: len(inputs)], buffers[len(inputs) : -1], buffers[-1], wanted
             )
 
-        return self._repeat(call, tuple(wanted), run, [*inputs, *saved, d_results[0]])
+        return self._repeat(call, tuple(wanted), run, [*_with_own_origins(inputs), *saved, d_results[0]])
 
     def _backward(
         self, call: Call, inputs: Buffers, saved: Buffers, d_out: Buffer, wanted: Wanted
     ) -> Buffers:
         ctx = call.ctx
-        spec, weights, batch, x = self._prepare(call, inputs)
+        layer, x = self._prepare(call, inputs)
         if self.recompute:
-            saved = steps.layer_forward(ctx, spec, weights, batch, x, save=True)[1] or ()
+            saved = steps.layer_forward(ctx, layer, x, save=True)[1]
         d_out = as_rows(ctx, "the output's gradient", d_out, self.dtype)
-        observe = observer(ctx, self.index, "backward", batch.sequences)
-        d_x, d_weights = steps.layer_backward(
-            ctx, spec, weights, batch, x, Saved(*saved), d_out, dtypes=wanted[3:], observe=observe
-        )
-        return gradient_for(ctx, d_x, inputs[0].shape, wanted[0]), None, None, *d_weights
+        observe = observer(ctx, self.index, "backward", layer.batch.sequences)
+        found = steps.layer_backward(ctx, layer, x, saved, d_out, dtypes=wanted[_WEIGHTS], observe=observe)
+        d_x = gradient_for(ctx, found.x, inputs[0].shape, wanted[0])
+        return (d_x, None, None, *found.weights, found.relative_bias, None)[: len(inputs)]
 
     def layouts(self, inputs: Sequence[Any], save: bool) -> Sequence[Layout]:
         shape = inputs[0].shape
-        saved = []
+        saved = {}
         if save and not self.recompute:
-            intermediate = LayerWeights(*inputs[3:]).ffn_in_bias.shape[0]
+            intermediate = LayerWeights(*inputs[_WEIGHTS]).ffn_out_weight.shape[0 if self.transposed else 1]
             saved = steps.saved_layouts(
-                math.prod(shape[:-1]), shape[-1], intermediate, self.heads, self.dtype
+                self.form, math.prod(shape[:-1]), shape[-1], intermediate, self.heads, self.dtype
             )
-        return [Layout(shape, self.dtype), *(Layout(*layout) for layout in saved)]
+        return [Layout(shape, self.dtype), *(Layout(*layout) for layout in saved.values())]
 
 
 _Pass = Callable[[Any, Call, Buffers], Buffers]
@@ -123,6 +147,8 @@ def _as_first_layer(operation: EncoderLayer) -> EncoderLayer:
     return replace(operation, index=0)
 
 
-@functools.cache
-def _without_dropout(spec: LayerSpec) -> LayerSpec:
-    return replace(spec, hidden_dropout=0.0, attention_dropout=0.0)
+def _with_own_origins(inputs: Buffers) -> Buffers:
+    """Those past the packed rows are never read, and their number would tell two scripts apart."""
+    if len(inputs) <= _ORIGINS or inputs[_ORIGINS] is None:
+        return inputs
+    return [*inputs[:_ORIGINS], narrow(inputs[_ORIGINS], 0, 0, math.prod(inputs[0].shape[:-1]))]

@@ -8,6 +8,8 @@ from typing import Any, Literal, NamedTuple
 
 from bert_parity.encoders.core.operation import Bridge, Tensor
 from bert_parity.encoders.layer import packing
+from bert_parity.encoders.layer.final_norm import FinalNorm
+from bert_parity.encoders.layer.form import BERT_FORM, LayerForm
 from bert_parity.encoders.layer.fused_layer import EncoderLayer
 from bert_parity.encoders.layer.packing import Packing
 from bert_parity.encoders.layer.steps import LayerSpec
@@ -34,6 +36,23 @@ class Batch(NamedTuple):
     dtype: str
     key: Any = None
     recompute: bool = False
+    relative_bias: Tensor | None = None
+
+    @property
+    def origins(self) -> Tensor | None:
+        return None if self.packing is None else self.packing.to_packed
+
+
+class StackWeights(NamedTuple):
+    """The parameters of an encoder that are in no layer. BERT has none."""
+
+    relative_bias: Tensor | None = None
+    final_norm_weight: Tensor | None = None
+    final_norm_bias: Tensor | None = None
+    eps: float = 0.0
+
+
+NO_STACK_WEIGHTS = StackWeights()
 
 
 class Request(NamedTuple):
@@ -55,12 +74,19 @@ def draw_key(bridge: Bridge, layers: Sequence[Any], like: Tensor, given: Any) ->
 
 
 def apply_layer(
-    bridge: Bridge, spec: LayerSpec, weights: Sequence[Tensor], training: bool, x: Tensor, batch: Batch
+    bridge: Bridge,
+    spec: LayerSpec,
+    weights: Sequence[Tensor | None],
+    training: bool,
+    x: Tensor,
+    batch: Batch,
+    form: LayerForm = BERT_FORM,
 ) -> Tensor:
-    fields = spec.index, spec.heads, spec.activation, spec.eps, spec.hidden_dropout, spec.attention_dropout
-    settings = *fields, spec.transposed, batch.dtype, batch.recompute
-    inputs = x, batch.table, batch.score_mask, *weights
-    return bridge.apply(EncoderLayer(*settings), inputs, batch.key if training else None)[0]
+    inputs = [x, batch.table, batch.score_mask, *weights]
+    if form.needs_positions:
+        inputs += batch.relative_bias, batch.origins
+    operation = EncoderLayer.of(spec, form, batch.dtype, batch.recompute)
+    return bridge.apply(operation, inputs, batch.key if training else None)[0]
 
 
 def _index(bridge: Bridge, hidden: Tensor, mask: Tensor, convention: Convention) -> Packing | None:
@@ -129,10 +155,15 @@ def run_layers(
     x: Tensor,
     batch: Batch,
     outputs: Outputs,
+    shared: StackWeights = NO_STACK_WEIGHTS,
 ) -> list[Tensor]:
-    dtype, results = bridge.dtype(x), []
-    for run in layers:
+    """A final norm counts as part of the last layer's output."""
+    dtype, results, batch = bridge.dtype(x), [], batch._replace(relative_bias=shared.relative_bias)
+    for number, run in enumerate(layers, start=1):
         x = run(x, batch)
+        if number == len(layers) and shared.final_norm_weight is not None:
+            inputs = x, batch.table, shared.final_norm_weight, shared.final_norm_bias
+            (x,) = bridge.apply(FinalNorm(shared.eps), inputs)
         if outputs != "last":
             results.append(restore(bridge, x, batch, dtype) if outputs == "all" else cast(bridge, x, dtype))
     if outputs.endswith("last"):
@@ -147,6 +178,7 @@ def encode(
     mask: Tensor | None,
     request: Request,
     key: Any,
+    shared: StackWeights = NO_STACK_WEIGHTS,
 ) -> list[Tensor]:
     x, batch = arrange(bridge, hidden, mask, request, key)
-    return run_layers(bridge, layers, x, batch, request.outputs)
+    return run_layers(bridge, layers, x, batch, request.outputs, shared)

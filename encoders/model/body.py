@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -14,6 +15,26 @@ FUSED_QKV = (0, *[1] * 12)
 """`Step.arguments` of an `EncoderLayer`: no mask, and twelve parameters."""
 SEPARATE_QKV = (0, 3, 3, *[1] * 10)
 """The same with the query's, key's and value's weights, then their biases, in place of the first two."""
+ORIGINS = -1
+"""Among `Step.arguments`, it stands for the origins of the rows."""
+POSITIONS = (1, ORIGINS)
+"""The further arguments of a layer whose form needs positions. The first is the relative bias's table."""
+
+
+Order = tuple[int | None, ...]
+"""For each parameter that steps take, its place in a list that has each once, or None if it is absent.
+Empty where they take that list as it is."""
+
+
+def distinct(parameters: Sequence[Tensor | None]) -> tuple[list[Tensor], Order]:
+    found = {id(tensor): tensor for tensor in parameters if tensor is not None}
+    places = {identity: place for place, identity in enumerate(found)}
+    return list(found.values()), tuple([places.get(id(tensor)) for tensor in parameters])
+
+
+def in_order(parameters: Sequence[Tensor], order: Order) -> Sequence[Tensor | None]:
+    """The inverse of `distinct`."""
+    return [None if place is None else parameters[place] for place in order] if order else parameters
 
 
 class Step(NamedTuple):
@@ -33,10 +54,14 @@ class Step(NamedTuple):
         parameters: Iterator[Tensor],
         key: Any,
         mask: Tensor | None = None,
+        origins: Tensor | None = None,
     ) -> Tensor:
-        groups = [[next(parameters) for _ in range(count)] for count in self.arguments]
+        groups = [
+            [next(parameters) for _ in range(count)] if count > 0 else [origins if count == ORIGINS else mask]
+            for count in self.arguments
+        ]
         joined = iter(bridge.join([group for group in groups if len(group) > 1]))
-        inputs = [next(joined) if len(group) > 1 else group[0] if group else mask for group in groups]
+        inputs = [next(joined) if len(group) > 1 else group[0] for group in groups]
         return bridge.apply(self.operation, (x, table, *inputs), key if self.training else None)[0]
 
 
@@ -44,7 +69,7 @@ class Step(NamedTuple):
 class Body:
     """Its scripts are found by its identity, so keep one for as long as it describes the model.
 
-    Its parameters come as one flat list, in the order of its steps.
+    Its parameters come as one flat list, in the order of its steps unless `order` says otherwise.
     """
 
     layers: tuple[Step, ...]
@@ -56,6 +81,12 @@ class Body:
     pooler: Step | None = None
     replays: bool = True
     """False if a step needs its framework, and not just any bridge."""
+    final_norm: Step | None = None
+    order: Order = ()
+
+    @functools.cached_property
+    def needs_origins(self) -> bool:
+        return any(ORIGINS in layer.arguments for layer in self.layers)
 
     @property
     def row_outputs(self) -> int:
@@ -63,14 +94,26 @@ class Body:
         return len(self.layers) if self.every_layer else 1
 
     def run(
-        self, bridge: Bridge, x: Tensor, offsets: Tensor, parameters: Sequence[Tensor], key: Any
+        self,
+        bridge: Bridge,
+        x: Tensor,
+        offsets: Tensor,
+        parameters: Sequence[Tensor],
+        key: Any,
+        origins: Tensor | None = None,
     ) -> list[Tensor]:
         """`x` is packed rows: hidden states, or with embeddings their lookups."""
-        (table,), remaining, outputs = bridge.apply(Plan(), (x, offsets)), iter(parameters), []
+        (table,), remaining, outputs = (
+            bridge.apply(Plan(), (x, offsets)),
+            iter(in_order(parameters, self.order)),
+            [],
+        )
         if self.embeddings:
             x = self.embeddings.run(bridge, x, table, remaining, key)
         for number, layer in enumerate(self.layers, start=1):
-            x = layer.run(bridge, x, table, remaining, key)
+            x = layer.run(bridge, x, table, remaining, key, origins=origins)
+            if self.final_norm and number == len(self.layers):
+                x = self.final_norm.run(bridge, x, table, remaining, key)
             if self.every_layer or number == len(self.layers):
                 outputs.append(cast(bridge, x, self.output_dtype))
         if self.pooler:

@@ -2,47 +2,19 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import astuple
 from typing import Any, NamedTuple
 
 from bert_parity.encoders.core.operation import Bridge, Tensor
 from bert_parity.encoders.layer import packing, stack
-from bert_parity.encoders.layer.fused_layer import EncoderLayer
 from bert_parity.encoders.layer.packing import Packing
-from bert_parity.encoders.layer.stack import Batch, Request
-from bert_parity.encoders.layer.steps import LayerSpec
-from bert_parity.encoders.model.body import FUSED_QKV, SEPARATE_QKV, Body, Step
+from bert_parity.encoders.layer.stack import Batch, Request, StackWeights
+from bert_parity.encoders.model.body import Body
 from bert_parity.encoders.model.embeddings import IndexTokens
+from bert_parity.encoders.model.plain import PlainLayers, encoder_body
 from bert_parity.encoders.model.replay import Replay, can_replay
 from bert_parity.kernels.core.sequences import bucket
-
-
-class PlainLayers(NamedTuple):
-    """Layers that need not be called: they have no hooks, and nothing has replaced or wrapped them."""
-
-    specs: tuple[LayerSpec, ...]
-    training: tuple[bool, ...]
-    parameters: list[Tensor]
-
-
-@functools.lru_cache(maxsize=256)
-def _encoder_body(
-    specs: tuple[LayerSpec, ...],
-    training: tuple[bool, ...],
-    parameter_count: int,
-    width: int,
-    request: Request,
-    output_dtype: str,
-) -> Body:
-    arguments = FUSED_QKV if parameter_count == len(specs) * sum(FUSED_QKV) else SEPARATE_QKV
-    operations = (EncoderLayer(*astuple(spec), request.dtype) for spec in specs)  # type: ignore[call-arg]
-    layers = tuple(
-        Step(operation, arguments, trains) for operation, trains in zip(operations, training, strict=True)
-    )
-    return Body(layers, width, output_dtype, every_layer=request.outputs == "all")
 
 
 def _with_spare_rows(index: Packing, replay: Replay | None) -> Packing:
@@ -60,13 +32,13 @@ def encode(
     mask: Tensor | None,
     request: Request,
     key: Any,
+    shared: StackWeights,
 ) -> list[Tensor]:
     """`stack.encode`. `plain` describes the layers, or gives None if they must be called."""
     replay = None
     usual = request.outputs in ("last", "all") and request.convention != "packed" and not request.recompute
     if usual and layers and can_replay(bridge, hidden) and len(hidden.shape) > 1 and (found := plain()):
-        sizes = len(found.parameters), hidden.shape[-1]
-        body = _encoder_body(found.specs, found.training, *sizes, request, bridge.dtype(hidden))
+        body = encoder_body(found.outline, hidden.shape[-1], request, bridge.dtype(hidden))
         replay = Replay.of(bridge, body, hidden, found.parameters)
     reading = stack.read_mask(bridge, hidden, mask, request)
     if replay and reading.score_mask is None and packing.is_float(replay.body.output_dtype):
@@ -76,7 +48,7 @@ def encode(
             return list(replay.run(hidden, reading.offsets, index, key))
         reading = reading._replace(packing=index and _with_spare_rows(index, replay))
     x, batch = stack.arrange_by(bridge, hidden, reading, request, key)
-    return stack.run_layers(bridge, layers, x, batch, request.outputs)
+    return stack.run_layers(bridge, layers, x, batch, request.outputs, shared)
 
 
 class TokenBatch(NamedTuple):
@@ -121,6 +93,7 @@ def encode_tokens(
     if replay and replay.pays(tokens, padded=True):
         return replay.run(lookups, None, index, key)
     index = _with_spare_rows(index, replay)
-    outputs = body.run(bridge, packing.unpad(bridge, lookups, index), index.offsets, parameters, key)
+    rows = packing.unpad(bridge, lookups, index)
+    outputs = body.run(bridge, rows, index.offsets, parameters, key, index.to_packed)
     count = body.row_outputs
     return [*(packing.pad(bridge, x, index) for x in outputs[:count]), *outputs[count:]]

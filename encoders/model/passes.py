@@ -32,6 +32,7 @@ class Signature(NamedTuple):
     drops: bool
     wanted: tuple[bool, ...]
     """Whether the input and each parameter need a gradient. Empty in inference."""
+    has_origins: bool
 
 
 class Forward(NamedTuple):
@@ -40,7 +41,7 @@ class Forward(NamedTuple):
     script: Script
     size: int
     inputs: list[Part]
-    """The rows, the offsets as one row and, if it drops, the key."""
+    """The rows, the offsets as one row, the key if it drops, and the origins as a column if it has them."""
     outputs: list[Part]
 
 
@@ -74,14 +75,20 @@ class _DryRun:
         self._x = dry.empty((signature.rows, signature.input_width), signature.input_dtype)
         offsets = dry.empty((1, signature.sequences + 1), "int32")
         key = dry.empty((1, 1), "int64") if signature.drops else None
-        self._inputs = [buffer for buffer in (self._x, offsets, key) if buffer]
+        origins = dry.empty((signature.rows, 1), "int32") if signature.has_origins else None
+        self._inputs = [buffer for buffer in (self._x, offsets, key, origins) if buffer]
 
         leaves = [
             x for x, wanted in zip((self._x, *self._parameters), signature.wanted, strict=False) if wanted
         ]
         self._tape = Tape(Call(ctx.on_queue(dry)), leaves)
         self._outputs = signature.body.run(
-            self._tape, self._x, offsets.reshape(offsets.size), self._parameters, key
+            self._tape,
+            self._x,
+            offsets.reshape(offsets.size),
+            self._parameters,
+            key,
+            origins and origins.reshape(origins.size),
         )
         self._block = lay_out(dry.allocations)
 

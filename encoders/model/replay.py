@@ -115,14 +115,16 @@ class _Node(Operation):
         if to_packed is None:
             offsets = packing.plan(call, x.shape[:-1], offsets).offsets()
         rows, drops = bucket(self._tokens or source.shape[0]), call.key is not None
-        signature = Signature(
-            self._body, group.layout, rows, offsets.size - 1, x.shape[-1], x.dtype, drops, self._wanted
-        )
+        has_origins = to_packed is not None and self._body.needs_origins
+        sizes = rows, offsets.size - 1, x.shape[-1]
+        signature = Signature(self._body, group.layout, *sizes, x.dtype, drops, self._wanted, has_origins)
         self._passes = passes_for(signature, ctx.backend, ctx.device)
         forward = self._passes.forward(ctx)
         sources = [RowSource(source, to_packed), RowSource(offsets.reshape(1, offsets.size))]
         if call.key is not None:
             sources.append(_key_source(call.key))
+        if has_origins:
+            sources.append(RowSource(to_packed.reshape(to_packed.size, 1)))
 
         def run_in(block: Buffer) -> list[Buffer]:
             assert ctx.queue is not None

@@ -18,31 +18,36 @@ from bert_parity.encoders.core.operation import (
     Wanted,
 )
 from bert_parity.encoders.layer import stack
-from bert_parity.encoders.layer.steps import LayerSpec, LayerWeights
 from bert_parity.encoders.layer.tape import Tape
+from bert_parity.encoders.model.body import Step, in_order
+from bert_parity.encoders.model.plain import Outline, encoder_body
 from bert_parity.kernels.core.buffer import Buffer
 
 
 @dataclass(frozen=True)
 class WholeEncoder(Operation):
-    """(hidden states, mask or None, *every layer's weights) -> the encoder's list."""
+    """(hidden states, mask or None, *the parameters of `PlainLayers`) -> the encoder's list."""
 
-    specs: tuple[LayerSpec, ...]
-    training: tuple[bool, ...]
+    outline: Outline
     request: stack.Request
 
     def __post_init__(self) -> None:
         outputs = self.request.outputs
-        count = len(self.specs) * (outputs != "last") + outputs.endswith("last")
+        count = len(self.outline.specs) * (outputs != "last") + outputs.endswith("last")
         vars(self).update(results=count, differentiable=count)
 
     def _run(self, tape: Tape, inputs: Buffers, key: Any) -> list[Buffer]:
         hidden, mask, *weights = inputs
-        each = len(LayerWeights._fields)
-        layers = [
-            functools.partial(stack.apply_layer, tape, spec, weights[at * each : (at + 1) * each], training)
-            for at, (spec, training) in enumerate(zip(self.specs, self.training, strict=True))
-        ]
+        body = encoder_body(self.outline, hidden.shape[-1], self.request, hidden.dtype)
+        remaining = iter(in_order(weights, body.order))
+
+        def run(step: Step, x: Buffer, batch: stack.Batch) -> Buffer:
+            x = step.run(tape, x, batch.table, remaining, key, batch.score_mask, batch.origins)
+            if body.final_norm and step is body.layers[-1]:
+                return body.final_norm.run(tape, x, batch.table, remaining, key)
+            return x
+
+        layers = [functools.partial(run, step) for step in body.layers]
         return stack.encode(tape, layers, hidden, mask, self.request, key)
 
     def forward(self, call: Call, inputs: Buffers) -> Sequence[Buffer]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,15 +14,28 @@ from bert_parity.encoders.compat import mlperf
 from bert_parity.encoders.compat.mlperf import Blueprint
 from bert_parity.encoders.core.operation import Tensor, checked_dtype
 from bert_parity.encoders.layer import stack
+from bert_parity.encoders.layer.form import LayerForm
 from bert_parity.encoders.layer.packing import MaskFromIndices, is_float
-from bert_parity.encoders.layer.stack import Batch, Convention, Outputs, Request
+from bert_parity.encoders.layer.stack import (
+    NO_STACK_WEIGHTS,
+    Batch,
+    Convention,
+    Outputs,
+    Request,
+    StackWeights,
+)
 from bert_parity.encoders.model import calls
-from bert_parity.encoders.model.calls import PlainLayers
+from bert_parity.encoders.model.plain import PlainLayers, plain_layers
 from bert_parity.encoders.model.static import WholeEncoder
 from bert_parity.encoders.paddle import health
 from bert_parity.encoders.paddle.bridge import BRIDGE, unconverted
 from bert_parity.encoders.paddle.memory import dtype_name
-from bert_parity.encoders.paddle.parameters import build_parameters, layer_weights
+from bert_parity.encoders.paddle.parameters import (
+    build_parameters,
+    build_stack_parameters,
+    layer_weights,
+    stack_weights,
+)
 
 
 def _named(dtype: Any, argument: str) -> str:
@@ -41,11 +55,27 @@ def _convention(blueprint: Blueprint, mask: Tensor | None) -> Convention:
 class BertLayer(nn.Layer):
     """One layer, which is one autograd node."""
 
-    def __init__(self, config: Any, index: int = 0, *, dtype: Any = None) -> None:
+    _lender: tuple[BertLayer, ...] = ()
+    """The earlier layer whose parameters this one shares, as in ALBERT. A tuple is no sublayer."""
+
+    def __init__(
+        self, config: Any, index: int = 0, *, dtype: Any = None, _lender: BertLayer | None = None
+    ) -> None:
         super().__init__()
-        self._blueprint = config if isinstance(config, Blueprint) else mlperf.paddle_blueprint(config)
-        self.spec = self._blueprint.layer_spec(index)
-        build_parameters(self, self._blueprint, _named(dtype or paddle.get_default_dtype(), "dtype"))
+        blueprint = config if isinstance(config, Blueprint) else mlperf.paddle_blueprint(config)
+        self._blueprint, self.spec = blueprint.at(index), blueprint.layer_spec(index)
+        if _lender is None:
+            build_parameters(self, self._blueprint, _named(dtype or paddle.get_default_dtype(), "dtype"))
+        else:
+            self._lender = (_lender,)
+
+    @property
+    def form(self) -> LayerForm:
+        return self._blueprint.form
+
+    @property
+    def _owner(self) -> BertLayer:
+        return self._lender[0] if self._lender else self
 
     def forward(self, hidden_states: Tensor, attention_mask: Any = None) -> Tensor:
         """Alone, a layer takes and returns [B, S, H]. An encoder passes it packed rows and their `Batch`."""
@@ -58,10 +88,10 @@ class BertLayer(nn.Layer):
 @unconverted
 def _call_layer(layer: BertLayer, x: Tensor, mask: Any) -> Tensor:
     if isinstance(mask, Batch):
-        weights = layer_weights(layer, layer._blueprint.slots)
-        return stack.apply_layer(BRIDGE, layer.spec, weights, layer.training, x, mask)
+        weights = layer_weights(layer._owner)
+        return stack.apply_layer(BRIDGE, layer.spec, weights, layer.training, x, mask, layer.form)
     request = Request(_convention(layer._blueprint, mask), "last", BRIDGE.compute_dtype(x))
-    return _encode([layer], [layer.forward], x, mask, request, None)[0]
+    return _encode([layer], [layer.forward], x, mask, request, None, NO_STACK_WEIGHTS)[0]
 
 
 _LAYER_FORWARD = BertLayer.forward
@@ -78,14 +108,17 @@ def _is_watched(layer: Any) -> bool:
     )
 
 
-def _plain_layers(layers: Sequence[Any]) -> PlainLayers | None:
+def _described(layers: Sequence[Any], shared: StackWeights) -> PlainLayers:
+    # Once for each owner: under `to_static`, every look at a parameter makes another variable.
+    weights = {id(owner): layer_weights(owner) for owner in {id(x._owner): x._owner for x in layers}.values()}
+    return plain_layers(layers, [weights[id(layer._owner)] for layer in layers], shared)
+
+
+def _plain_layers(layers: Sequence[Any], shared: StackWeights) -> PlainLayers | None:
     # Separate projections are joined by Paddle's own kernels, into tensors that are new on every call.
     if any(_is_watched(layer) or layer._blueprint.slots[0].role != "qkv" for layer in layers):
         return None
-    parameters = [weight for layer in layers for weight in layer_weights(layer, layer._blueprint.slots)]
-    return PlainLayers(
-        tuple(layer.spec for layer in layers), tuple(layer.training for layer in layers), parameters
-    )
+    return _described(layers, shared)
 
 
 def _encode(
@@ -95,13 +128,19 @@ def _encode(
     mask: Tensor | None,
     request: Request,
     dropout_key: int | None,
+    shared: StackWeights,
 ) -> list[Tensor]:
     key = stack.draw_key(BRIDGE, layers, hidden, dropout_key)
     if paddle.in_dynamic_mode():
-        return calls.encode(BRIDGE, callables, lambda: _plain_layers(callables), hidden, mask, request, key)
-    specs, training = tuple(layer.spec for layer in layers), tuple(layer.training for layer in layers)
-    weights = [weight for layer in layers for weight in layer_weights(layer, layer._blueprint.slots)]
-    return list(BRIDGE.apply(WholeEncoder(specs, training, request), (hidden, mask, *weights), key))
+        sums_gradients = shared.relative_bias is not None or any(layer._lender for layer in layers)
+        if sums_gradients and paddle.is_grad_enabled() and (problem := health.kernel_problem()):
+            raise RuntimeError(
+                f"{problem}, or use a static graph: Paddle must add up a shared parameter's gradients"
+            )
+        plain = functools.partial(_plain_layers, callables, shared)
+        return calls.encode(BRIDGE, callables, plain, hidden, mask, request, key, shared)
+    outline, parameters = _described(layers, shared)
+    return list(BRIDGE.apply(WholeEncoder(outline, request), (hidden, mask, *parameters), key))
 
 
 @unconverted
@@ -142,14 +181,12 @@ def _call(
 ) -> list[Tensor]:
     chosen = encoder.compute_dtype
     dtype = BRIDGE.compute_dtype(hidden) if chosen is None else _named(chosen, "compute_dtype")
-    layers = list(encoder.layers)
-    return _encode(
-        layers, layers, hidden, mask, Request(convention, outputs, dtype, bool(recompute)), dropout_key
-    )
+    layers, request = list(encoder.layers), Request(convention, outputs, dtype, bool(recompute))
+    return _encode(layers, layers, hidden, mask, request, dropout_key, stack_weights(encoder))
 
 
 class BertEncoder(nn.Layer):
-    """A stack of fused post-norm BERT layers, with MLPerf's signature and parameter names.
+    """A stack of fused layers of any known family, with MLPerf's signature and parameter names.
 
     Parameters have `dtype`, or Paddle's default one. The kernels compute in `compute_dtype` if that is set,
     else in `auto_cast`'s dtype, else in the input's. Outputs have the input's dtype.
@@ -161,8 +198,13 @@ class BertEncoder(nn.Layer):
         self.compute_dtype = None if compute_dtype is None else _named(compute_dtype, "compute_dtype")
         self._blueprint = mlperf.paddle_blueprint(config)
         health.warn_about_dead_kernels()
-        count = self._blueprint.config.num_hidden_layers
-        self.layers = nn.LayerList([BertLayer(self._blueprint, index, dtype=dtype) for index in range(count)])
+        blueprint, dtype = self._blueprint, _named(dtype or paddle.get_default_dtype(), "dtype")
+        self.layers = nn.LayerList()
+        for index in range(blueprint.config.num_hidden_layers):
+            owner = blueprint.architecture.owner_of_layer(index)
+            lender: Any = self.layers[owner] if owner < index else None
+            self.layers.append(BertLayer(blueprint, index, dtype=dtype, _lender=lender))
+        build_stack_parameters(self, blueprint, dtype)
 
     def forward(
         self,

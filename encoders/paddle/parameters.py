@@ -10,7 +10,8 @@ import paddle
 from paddle import nn
 
 from bert_parity.encoders.compat import mlperf
-from bert_parity.encoders.compat.mlperf import Blueprint, Slot
+from bert_parity.encoders.compat.mlperf import Blueprint
+from bert_parity.encoders.layer.stack import StackWeights
 from bert_parity.encoders.paddle import health, static
 from bert_parity.encoders.paddle.bridge import draw_seed
 from bert_parity.encoders.paddle.memory import dtype_name, set_parameter
@@ -67,22 +68,50 @@ def build_parameters(layer: Any, blueprint: Blueprint, dtype: str) -> None:
             owner = owner._sub_layers[name]
         start = HostNormal(1.0, 0.0) if is_norm else HostNormal(0.0, blueprint.config.initializer_range)
         weight = owner.create_parameter(list(slot.shape), dtype=dtype, default_initializer=start)
-        bias = owner.create_parameter([slot.width], None, dtype, True, HostNormal(0.0, 0.0))
         owner.add_parameter(slot.weight, weight)
-        owner.add_parameter(slot.bias, bias)
+        if slot.bias:
+            owner.add_parameter(slot.bias, _zeros(owner, slot.width, dtype))
 
 
-def layer_weights(layer: Any, slots: Sequence[Slot]) -> list[Any]:
+def _zeros(owner: Any, width: int, dtype: str) -> Any:
+    return owner.create_parameter([width], None, dtype, True, HostNormal(0.0, 0.0))
+
+
+def build_stack_parameters(encoder: Any, blueprint: Blueprint, dtype: str) -> None:
+    """Those in no layer."""
+    config, architecture = blueprint.config, blueprint.architecture
+    for role in architecture.stack_roles:
+        is_norm = role is architecture.final_norm
+        owner = encoder.add_sublayer(role.name, LayerNorm("layer_norm") if is_norm else Holder(role.name))
+        start = HostNormal(1.0, 0.0) if is_norm else HostNormal(0.0, config.initializer_range)
+        shape = role.shapes(config)[role.weight]
+        owner.add_parameter("weight", owner.create_parameter(list(shape), None, dtype, False, start))
+        if role.has_bias:
+            owner.add_parameter("bias", _zeros(owner, shape[0], dtype))
+
+
+def stack_weights(encoder: Any) -> StackWeights:
+    table, norm = map(encoder._sub_layers.get, ("relative_bias", "final_norm"))
+    return StackWeights(
+        None if table is None else table.weight,
+        None if norm is None else norm.weight,
+        None if norm is None else getattr(norm, "bias", None),
+        encoder._blueprint.config.layer_norm_eps,
+    )
+
+
+def layer_weights(layer: Any) -> list[Any]:
+    """Of a layer that has its own."""
     dynamic, tensors = paddle.in_dynamic_mode(), []
-    for slot in slots:
+    for slot in layer._blueprint.slots:
         owner = layer
         for name in slot.path:
             owner = owner._sub_layers[name]
         if dynamic:
-            tensors += [owner._parameters[slot.weight], owner._parameters[slot.bias]]
+            tensors += [owner._parameters[slot.weight], slot.bias and owner._parameters[slot.bias]]
         else:  # under `to_static`, this is what turns a parameter into a variable of the program
-            tensors += [getattr(owner, slot.weight), getattr(owner, slot.bias)]
-    return mlperf.join_projections(tensors, _join)
+            tensors += [getattr(owner, slot.weight), slot.bias and getattr(owner, slot.bias)]
+    return mlperf.join_projections(layer._blueprint.with_absent_norm(tensors), _join)
 
 
 def _join(parts: list[Any]) -> Any:

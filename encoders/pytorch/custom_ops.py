@@ -31,12 +31,18 @@ def _constant(value: Any) -> Any:
     """The compiler may treat a number as a symbol. An operation's fields must be fixed."""
     if isinstance(value, int | float):
         return torch.fx.experimental.symbolic_shapes.guard_scalar(value)
+    if isinstance(value, tuple):
+        return tuple([_constant(item) for item in value])
     return value
+
+
+def _with_tuples(value: Any) -> Any:
+    return tuple(map(_with_tuples, value)) if isinstance(value, list) else value
 
 
 @functools.cache
 def _decode(description: str) -> Operation:
-    kind, *fields = json.loads(description)
+    kind, *fields = _with_tuples(json.loads(description))
     return Operation.kinds[kind](*fields)
 
 

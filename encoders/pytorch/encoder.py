@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import nn
@@ -12,10 +12,18 @@ from bert_parity.encoders.compat import mlperf
 from bert_parity.encoders.compat.mlperf import Blueprint, Slot
 from bert_parity.encoders.core.operation import checked_dtype
 from bert_parity.encoders.layer import stack
+from bert_parity.encoders.layer.form import LayerForm
 from bert_parity.encoders.layer.packing import index_mask
-from bert_parity.encoders.layer.stack import Batch, Convention, Outputs, Request
+from bert_parity.encoders.layer.stack import (
+    NO_STACK_WEIGHTS,
+    Batch,
+    Convention,
+    Outputs,
+    Request,
+    StackWeights,
+)
 from bert_parity.encoders.model import calls
-from bert_parity.encoders.model.calls import PlainLayers
+from bert_parity.encoders.model.plain import PlainLayers, plain_layers
 from bert_parity.encoders.pytorch.bridge import BRIDGE
 from bert_parity.encoders.pytorch.capture import Replay
 from bert_parity.encoders.pytorch.memory import dtype_name
@@ -55,40 +63,45 @@ def _holder(slot: Slot, eps: float) -> nn.Module:
     if slot.weight != "weight":
         return FusedProjections() if slot.role == "qkv" else nn.Module()
     if len(slot.shape) == 1:
-        return nn.LayerNorm(slot.width, eps, device="meta")
-    return nn.Linear(slot.shape[1], slot.shape[0], device="meta")
+        return nn.LayerNorm(slot.width, eps, bias=bool(slot.bias), device="meta")
+    return nn.Linear(slot.shape[1], slot.shape[0], bias=bool(slot.bias), device="meta")
 
 
-def _slot_tensors(layer: nn.Module, slots: Sequence[Slot]) -> list[torch.Tensor]:
+def _refuse_replaced(name: str, module: nn.Module) -> NoReturn:
+    raise TypeError(
+        f"{name} is a {type(module).__name__}, which the fused layer would not call. "
+        "Merge adapters into the weights, and wrap whole layers only"
+    )
+
+
+def _slot_tensors(layer: BertLayer) -> list[Any]:
     """Each slot's weight and bias. Sharding and `functional_call` swap them, so nothing is cached."""
-    tensors = []
-    for slot in slots:
-        owner: Any = layer
+    tensors: list[Any] = []
+    for slot in layer._blueprint.slots:
+        owner: Any = layer._lender[0] if layer._lender else layer
         for name in slot.path:
             owner = owner._modules[name]
         if slot.weight == "weight" and not isinstance(owner, (nn.Linear, nn.LayerNorm)):
-            raise TypeError(
-                f"{'.'.join(slot.path)} is a {type(owner).__name__}, which the fused layer would not call. "
-                "Merge adapters into the weights, and wrap whole layers only"
-            )
+            _refuse_replaced(".".join(slot.path), owner)
         own = owner._parameters  # Several times faster than getattr, which finds what stands in for one.
-        for name in (slot.weight, slot.bias):
-            tensors.append(own[name] if name in own and name not in vars(owner) else getattr(owner, name))
-    return tensors
-
-
-def layer_weights(layer: nn.Module, slots: Sequence[Slot]) -> list[torch.Tensor]:
-    return mlperf.join_projections(_slot_tensors(layer, slots), torch.cat)
+        for key in (slot.weight, slot.bias):
+            tensors.append(own[key] if key in own and key not in vars(owner) else key and getattr(owner, key))
+    return layer._blueprint.with_absent_norm(tensors)
 
 
 class BertLayer(nn.Module):
     """One layer, which is one autograd node. This is the class for FSDP to wrap."""
 
-    def __init__(self, config: Any, index: int = 0) -> None:
+    _lender: tuple[BertLayer, ...] = ()
+    """The earlier layer whose parameters this one shares, as in ALBERT. A tuple is no submodule."""
+
+    def __init__(self, config: Any, index: int = 0, _lender: BertLayer | None = None) -> None:
         super().__init__()
-        self._blueprint = config if isinstance(config, Blueprint) else mlperf.pytorch_blueprint(config)
-        self.spec = self._blueprint.layer_spec(index)
-        for slot in self._blueprint.slots:
+        blueprint = config if isinstance(config, Blueprint) else mlperf.pytorch_blueprint(config)
+        self._blueprint, self.spec = blueprint.at(index), blueprint.layer_spec(index)
+        if _lender is not None:
+            self._lender = (_lender,)
+        for slot in self._own_slots:
             owner: nn.Module = self
             for depth, name in enumerate(slot.path, start=1):
                 if not hasattr(owner, name):
@@ -97,13 +110,23 @@ class BertLayer(nn.Module):
                     )
                 owner = getattr(owner, name)
             owner.register_parameter(slot.weight, nn.Parameter(torch.empty(slot.shape)))
-            owner.register_parameter(slot.bias, nn.Parameter(torch.empty(slot.width)))
+            if slot.bias:
+                owner.register_parameter(slot.bias, nn.Parameter(torch.empty(slot.width)))
         self.reset_parameters()
 
+    @property
+    def form(self) -> LayerForm:
+        return self._blueprint.form
+
+    @property
+    def _own_slots(self) -> Sequence[Slot]:
+        return () if self._lender else self._blueprint.slots
+
     def reset_parameters(self) -> None:
-        for slot in self._blueprint.slots:
-            weight, bias = map(self.get_parameter, slot.names)
-            nn.init.zeros_(bias)
+        for slot in self._own_slots:
+            weight, *biases = map(self.get_parameter, slot.names)
+            for bias in biases:
+                nn.init.zeros_(bias)
             if len(slot.shape) == 1:
                 nn.init.ones_(weight)
             else:
@@ -120,13 +143,13 @@ class BertLayer(nn.Module):
         return _encode(self._blueprint, [self._run], [], hidden_states, attention_mask, request, key)[0]
 
     def _run(self, x: torch.Tensor, batch: Batch) -> torch.Tensor:
-        weights = layer_weights(self, self._blueprint.slots)
-        return stack.apply_layer(BRIDGE, self.spec, weights, self.training, x, batch)
+        weights = mlperf.join_projections(_slot_tensors(self), torch.cat)
+        return stack.apply_layer(BRIDGE, self.spec, weights, self.training, x, batch, self.form)
 
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any
     ) -> None:
-        mlperf.adopt_names(state_dict, prefix, self._blueprint.slots, torch.cat, lambda qkv: qkv.chunk(3))
+        mlperf.adopt_names(state_dict, prefix, self._own_slots, torch.cat, lambda qkv: qkv.chunk(3))
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def extra_repr(self) -> str:
@@ -150,17 +173,11 @@ def _is_watched(layer: nn.Module) -> bool:
     )
 
 
-def _plain_layers(layers: Sequence[Any]) -> PlainLayers | None:
+def _plain_layers(layers: Sequence[Any], shared: StackWeights) -> PlainLayers | None:
     if not layers or nn.modules.module._has_any_global_hook() or any(map(_is_watched, layers)):
         return None
-    parameters, slots = [], layers[0]._blueprint.slots
-    for layer in layers:
-        if layer._blueprint.slots is not slots:
-            return None
-        parameters += mlperf.projections_together(_slot_tensors(layer, slots))
-    return PlainLayers(
-        tuple(layer.spec for layer in layers), tuple(layer.training for layer in layers), parameters
-    )
+    weights = [mlperf.projections_together(_slot_tensors(layer)) for layer in layers]
+    return plain_layers(layers, weights, shared) if len(set(map(len, weights))) == 1 else None
 
 
 def _encode(
@@ -171,10 +188,13 @@ def _encode(
     mask: torch.Tensor | None,
     request: Request,
     key: Any,
+    shared: StackWeights = NO_STACK_WEIGHTS,
 ) -> list[torch.Tensor]:
     flags = blueprint.flags
     if request.convention != "keep" or "unpad_fmha" in flags or mask is None:
-        return calls.encode(BRIDGE, layers, lambda: _plain_layers(modules), hidden, mask, request, key)
+        return calls.encode(
+            BRIDGE, layers, lambda: _plain_layers(modules, shared), hidden, mask, request, key, shared
+        )
     # Upstream's older paths compute padded rows too: all under `pad`, and otherwise up to a multiple of 16.
     packing = index_mask(BRIDGE, mask, hidden, either=False)
     keep = packing.to_padded >= 0
@@ -188,11 +208,11 @@ def _encode(
 
 
 class BertEncoder(nn.Module):
-    """A stack of fused post-norm BERT layers, with MLPerf's signature and parameter names.
+    """A stack of fused layers, with MLPerf's signature and parameter names.
 
-    `config` is a `BertConfig`, with or without MLPerf's flags, or Hugging Face's. The kernels compute in
-    `compute_dtype` if that is set, else in autocast's dtype, else in the input's. Outputs have the input's
-    dtype and gradients their parameter's.
+    `config` is a `BertConfig`, with or without MLPerf's flags, or Hugging Face's for any family that the
+    harness knows. The kernels compute in `compute_dtype` if that is set, else in autocast's dtype, else in
+    the input's. Outputs have the input's dtype and gradients their parameter's.
     """
 
     def __init__(self, config: Any, *, compute_dtype: torch.dtype | str | None = None) -> None:
@@ -200,8 +220,30 @@ class BertEncoder(nn.Module):
         self.config = config
         self.compute_dtype = compute_dtype
         self._blueprint = mlperf.pytorch_blueprint(config)
-        count = self._blueprint.config.num_hidden_layers
-        self.layer = nn.ModuleList(BertLayer(self._blueprint, index) for index in range(count))
+        resolved, architecture = self._blueprint.config, self._blueprint.architecture
+        self.layer = nn.ModuleList()
+        for index in range(resolved.num_hidden_layers):
+            owner = architecture.owner_of_layer(index)
+            lender: Any = self.layer[owner] if owner < index else None
+            self.layer.append(BertLayer(self._blueprint, index, lender))
+        if role := architecture.relative_bias:
+            buckets, heads = role.shapes(resolved)[role.weight]
+            self.relative_bias = nn.Embedding(buckets, heads)
+            nn.init.normal_(self.relative_bias.weight, std=resolved.initializer_range)
+        if role := architecture.final_norm:
+            self.final_norm = nn.LayerNorm(resolved.hidden_size, resolved.layer_norm_eps, bias=role.has_bias)
+
+    def _stack_weights(self) -> StackWeights:
+        shared = NO_STACK_WEIGHTS
+        if (table := self._modules.get("relative_bias")) is not None:
+            if not isinstance(table, nn.Embedding):
+                _refuse_replaced("relative_bias", table)
+            shared = StackWeights(table.weight)
+        if (norm := self._modules.get("final_norm")) is not None:
+            if not isinstance(norm, nn.LayerNorm):
+                _refuse_replaced("final_norm", norm)
+            shared = StackWeights(shared.relative_bias, norm.weight, norm.bias, norm.eps)
+        return shared
 
     def forward(
         self,
@@ -263,7 +305,7 @@ class BertEncoder(nn.Module):
         layers = list(self.layer)
         request = Request(convention, outputs, compute_dtype_for(self.compute_dtype, hidden), bool(recompute))
         key = stack.draw_key(BRIDGE, layers, hidden, dropout_key)
-        return _encode(self._blueprint, layers, layers, hidden, mask, request, key)
+        return _encode(self._blueprint, layers, layers, hidden, mask, request, key, self._stack_weights())
 
 
 def compute_dtype_for(chosen: torch.dtype | str | None, hidden: torch.Tensor) -> str:

@@ -43,3 +43,23 @@ def close():
         assert np.abs(actual - expected).max() < NOISE[dtype] * np.abs(expected).max()
 
     return check
+
+
+FAMILIES = {
+    "modernbert": {"local_attention": 4, "global_attn_every_n_layers": 2},
+    "modernbert with biases": {
+        "local_attention": 4,
+        "attention_bias": True,
+        "mlp_bias": True,
+        "norm_bias": True,
+    },
+    "mpnet": {},
+    "nomic_bert": {},
+    "albert": {"num_hidden_groups": 2},
+}
+
+
+@pytest.fixture(params=FAMILIES)
+def family(request):
+    """What a config needs for three layers that are not BERT's."""
+    return {"model_type": request.param.split()[0], "num_hidden_layers": 3, **FAMILIES[request.param]}

@@ -1,12 +1,21 @@
 """The whole layer on a GPU: repeats, streams, threads, staging and sizes past 32 bits."""
 
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 import pytest
 
-from bert_parity.encoders.layer.steps import Batch, LayerSpec, LayerWeights, layer_backward, layer_forward
+from bert_parity.encoders.layer.form import LayerForm
+from bert_parity.encoders.layer.steps import (
+    Layer,
+    LayerBatch,
+    LayerSpec,
+    LayerWeights,
+    layer_backward,
+    layer_forward,
+)
 from bert_parity.kernels import ops
 from bert_parity.kernels.backends import use_backend
 from bert_parity.kernels.context import Context
@@ -36,10 +45,27 @@ def draw_layer(lengths=LENGTHS):
 
 def step(ctx, buffers):
     *weights, x, d_out, offsets = buffers
-    weights, batch = LayerWeights(*weights), Batch(ops.plan_sequences(ctx, offsets, x.shape[0]), 11)
-    out, saved = layer_forward(ctx, SPEC, weights, batch, x, save=True)
-    d_x, d_weights = layer_backward(ctx, SPEC, weights, batch, x, saved, d_out, dtypes=["float16"] * 12)
+    layer = Layer(SPEC, LayerWeights(*weights), LayerBatch(ops.plan_sequences(ctx, offsets, x.shape[0]), 11))
+    out, saved = layer_forward(ctx, layer, x, save=True)
+    d_x, d_weights, _ = layer_backward(ctx, layer, x, saved, d_out, dtypes=["float16"] * 12)
     return [out, d_x, *d_weights]
+
+
+def step_with_every_option(ctx, buffers):
+    """Once with a window and a relative bias, and once without, which may take the fused backward."""
+    qkv, _, output, _, gain, _, gate_up, _, _, _, _, _, x, d_out, offsets = buffers
+    down = Buffer(gate_up.pointer, (256, 512), "float16", gate_up.owner, gate_up.device)
+    weights = LayerWeights(qkv, None, output, None, gain, None, gate_up, None, down, None, gain, None)
+    origins = ctx.upload(np.arange(x.shape[0], dtype=np.int32) * 300 // 299)  # A gap here and there.
+    sequences = replace(ops.plan_sequences(ctx, offsets, x.shape[0]), origins=origins)
+    table = ctx.upload(np.linspace(-1, 1, 24, dtype=np.float32).reshape(6, 4))
+    rotary, results = LayerForm("pre", "pre", gated=True, rotary_theta=1e4), []
+    for form, bias in ((rotary, None), (rotary._replace(window=64, bucket_starts=(0, 3, 91)), table)):
+        layer = Layer(SPEC, weights, LayerBatch(sequences, 11, relative_bias=bias), form)
+        out, saved = layer_forward(ctx, layer, x, save=True)
+        found = layer_backward(ctx, layer, x, saved, d_out, dtypes=["float16", None] * 6)
+        results += filter(None, [out, found.x, *found.weights, found.relative_bias])
+    return results
 
 
 def joined(cupy, results):
@@ -122,16 +148,25 @@ def test_more_than_two_to_the_31_elements(gpu_rig):
     cupy.get_default_memory_pool().free_all_blocks()
 
 
+def schedule_by(tilings, *problem):
+    *sizes, grain = problem
+    return product_hopper._schedule_with(next(one for one in tilings if one.columns % grain == 0), *sizes)
+
+
 @pytest.mark.parametrize("lengths", [[70, 0, 3], [300, 0, 129, *[33] * 31]])
-def test_a_small_step_for_the_sanitizer(gpu_rig, lengths, monkeypatch):
+@pytest.mark.parametrize("run", [step, step_with_every_option])
+def test_a_small_step_for_the_sanitizer(gpu_rig, lengths, run, monkeypatch):
     """Small enough for compute-sanitizer. The longer batch takes the fused attention backward."""
     cupy, arrays = gpu_rig.xp, draw_layer(lengths)
     with use_backend("auto"):
-        expected = [result.array().astype(np.float64) for result in step(Context(), map(Buffer.of, arrays))]
+        expected = [result.array().astype(np.float64) for result in run(Context(), map(Buffer.of, arrays))]
     # No pool, or the sanitizer could not tell where a buffer ends.
     with cupy.cuda.using_allocator(lambda size: cupy.cuda.MemoryPointer(cupy.cuda.Memory(size), 0)):
         ctx = context_for(cupy, cupy.cuda.Stream.null)
         for tiling in product_hopper._TILINGS if ctx.backend == "cuda-hopper" else [None]:
-            monkeypatch.setattr(product_hopper, "_schedule", partial(product_hopper._schedule_with, tiling))
-            for actual, wanted in zip(step(ctx, map(ctx.upload, arrays)), expected, strict=True):
+            # The second serves where a gate cannot take the first.
+            monkeypatch.setattr(
+                product_hopper, "_schedule", partial(schedule_by, (tiling, product_hopper._TILINGS[0]))
+            )
+            for actual, wanted in zip(run(ctx, map(ctx.upload, arrays)), expected, strict=True):
                 gpu_rig.assert_close(actual, wanted, roundings=8)

@@ -46,7 +46,7 @@ class _CalledLayer(NamedTuple):
     dtype: str
     tracks_input: bool
 
-    def run(self, bridge: Bridge, x: torch.Tensor, table: torch.Tensor, parameters: Any, key: Any) -> Any:
+    def run(self, bridge: Bridge, x: Any, table: Any, parameters: Any, key: Any, origins: Any = None) -> Any:
         if self.tracks_input:
             x.requires_grad_()
         return self.layer(

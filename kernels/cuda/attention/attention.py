@@ -210,7 +210,7 @@ class _Problem:
             scale=scores.scale,
             window=min(scores.window or 0, _WIDEST_WINDOW),
             origins=address(scores.queries.origins),
-            turns=address(rotation and rotation.turns),
+            turns=address(rotation.turns if rotation else None),
             **({"maps": tuple(heads_map(queue, heads) for heads in inputs)} if hopper else {}),
         )
         if scores.bias:

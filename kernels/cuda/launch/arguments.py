@@ -77,7 +77,7 @@ def pack_epilogue(epilogue: Epilogue, out: Buffer, preactivation: Buffer | None 
         dropout=pack_dropout(epilogue.dropout),
         rows=out.shape[0],
         columns=out.shape[1] // 2 if epilogue.gated and epilogue.derivative_at else out.shape[1],
-        turns=address(epilogue.rotation and epilogue.rotation.turns),
+        turns=address(epilogue.rotation.turns if epilogue.rotation else None),
         rotated_columns=epilogue.rotated_columns,
     )
 

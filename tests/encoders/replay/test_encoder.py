@@ -65,6 +65,15 @@ def test_fresh_batches_give_the_same_results_and_keep_them(encoder, device, same
     assert len(passes_run) == 8
 
 
+@pytest.mark.parametrize("every", [False, True])
+def test_each_family_on_masks_with_gaps(make_config, family, device, same, passes_run, every):
+    encoder = BertEncoder(make_config(0.1, **family)).to(device)
+    for seed in range(3):
+        arguments = encoder, *batch(device, seed), every
+        same(step(*arguments), without_replay(step, *arguments))
+    assert len(passes_run) == 6
+
+
 def test_packed_rows_with_spare_ones(encoder, device, same, passes_run):
     def packed_step():
         tokens = batch(device, 0)[0].flatten(0, 1).requires_grad_()
