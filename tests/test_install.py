@@ -5,13 +5,17 @@ import os
 import shutil
 import subprocess
 import sys
+import tomllib
 import zipfile
 from pathlib import Path
 
 import pytest
 
+from bert_parity.fixtures import InputError, checkpoint_fixture, load_fixture
+
 ROOT = Path(__file__).parents[1]
 FOLDERS = ("kernels", "fixtures", "encoders", "parity")
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 TARGETS = {
     "torch": {"torch-fused", "torch-stock"},
     "paddle": {"paddle-fused", "paddle-static", "paddle-stock"},
@@ -56,25 +60,71 @@ def test_the_wheel_holds_every_source_file_and_nothing_else(source, wheel):
     assert any(name.endswith(".cu") for name in expected)
 
 
-@pytest.mark.install
-@pytest.mark.parametrize(
-    ("origin", "order"), [("wheel", ("paddle", "torch")), ("git", ("torch", "paddle"))], ids=["wheel", "git"]
-)
-def test_a_fresh_install_checks_with_one_framework_and_then_both(request, tmp_path, origin, order):
-    # Older releases of pip take `name @ URL` only if the URL has a host.
-    clone = ROOT.as_uri().replace("file://", "git+file://localhost")
-    url = request.getfixturevalue("wheel").as_uri() if origin == "wheel" else clone
-    run(sys.executable, "-m", "venv", "env", cwd=tmp_path)
-    programs, expected = tmp_path / "env" / "bin", set()
-    for framework in order:
-        run(programs / "pip", "install", "--no-compile", f"bert-parity[{framework}] @ {url}", cwd=tmp_path)
-        run(programs / "bert-parity", "check", "--preset", "tiny", "--json", "report.json", cwd=tmp_path)
-        statuses = {
-            row["name"]: row["status"]
-            for row in json.loads((tmp_path / "report.json").read_text())["targets"]
+class Environment:
+    """A new virtual environment, outside the checkout."""
+
+    def __init__(self, folder):
+        self.folder, self.extras = folder, set()
+        run(sys.executable, "-m", "venv", "env", cwd=folder)
+
+    def run(self, program, *arguments):
+        return run(self.folder / "env" / "bin" / program, *arguments, cwd=self.folder)
+
+    def check(self, *options):
+        """Every target of the installed frameworks passes, and the others are skipped."""
+        self.run("bert-parity", "check", "--json", "report.json", *options)
+        rows = json.loads((self.folder / "report.json").read_text())["targets"]
+        assert {row["name"]: row["status"] for row in rows} == {
+            name: "passed" if framework in self.extras else "skipped"
+            for framework, names in TARGETS.items()
+            for name in names
         }
-        expected |= TARGETS[framework]
-        assert statuses == {
-            name: "passed" if name in expected else "skipped" for names in TARGETS.values() for name in names
-        }
+
+    def add(self, extras, url, *pins):
+        self.run("pip", "install", "--no-compile", f"bert-parity[{extras}] @ {url}", *pins)
+        self.extras.update(extras.split(","))
+        self.check("--preset", "tiny")
+
+    def check_a_published_model(self):
+        try:
+            expected = checkpoint_fixture(MINILM, layers=1).tokens.input_ids
+        except InputError as error:
+            if "Hub did not serve it" not in str(error):
+                raise
+            pytest.skip(f"all else passed, but {error}")
+        self.check("--checkpoint", MINILM, "--layers", "1")
+        self.run("bert-parity", "fixture", "minilm.h5", "--checkpoint", MINILM, "--layers", "1")
+        assert load_fixture(self.folder / "minilm.h5").tokens.input_ids.tolist() == expected.tolist()
+
+
+@pytest.fixture
+def fresh(tmp_path):
+    yield Environment(tmp_path)
     shutil.rmtree(tmp_path / "env")  # Gigabytes, which pytest would keep.
+
+
+@pytest.mark.install
+def test_the_wheel_with_the_newest_libraries(fresh, wheel):
+    fresh.add("paddle", wheel.as_uri())
+    fresh.check_a_published_model()
+
+
+@pytest.mark.install
+def test_a_git_url_with_one_framework_and_then_both(fresh):
+    # Older releases of pip take `name @ URL` only if the URL has a host.
+    url = ROOT.as_uri().replace("file://", "git+file://localhost")
+    fresh.add("torch", url)
+    fresh.add("paddle", url)
+    fresh.check_a_published_model()
+
+
+@pytest.mark.install
+def test_the_lowest_versions_that_are_declared(fresh, wheel):
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    extras = project["optional-dependencies"]
+    lowest = [
+        requirement.split(",")[0].replace(">=", "==")
+        for requirement in (*project["dependencies"], *extras["torch"], *extras["paddle"])
+    ]
+    fresh.add("torch,paddle,cuda12", wheel.as_uri(), *lowest)
+    fresh.check_a_published_model()
