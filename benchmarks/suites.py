@@ -14,6 +14,19 @@ DTYPES = ("float16", "bfloat16")
 # have left the card.
 SUITES: dict[str, tuple[str, ...]] = {
     **{
+        f"everyday-encode-{job}": ("everyday.encoding", "cases", job)
+        for job in ("minilm", "base", "single", "long")
+    },
+    **{
+        f"everyday-finetune-{job}": ("everyday.finetuning", f"{job}_cases")
+        for job in ("loop", "trainer", "lora", "captured")
+    },
+    **{
+        f"everyday-{job}-{name}": ("everyday.sentences", "cases", call, size)
+        for job, call in (("sentences", "SentenceTransformer.encode"), ("rerank", "CrossEncoder.predict"))
+        for name, size in (("minilm", "MiniLM-L6"), ("base", "BERT-base"))
+    },
+    **{
         f"layer-{model}-{lengths}-{dtype}": ("layer", "cases", model, lengths, dtype)
         for model, lengths in (("large", "full"), ("large", "wikipedia"), ("base", "wikipedia"))
         for dtype in DTYPES
