@@ -55,7 +55,10 @@ def _define_model(role: str, original: Any, run: Callable[..., Any], **attribute
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         return run(self, args, kwargs)
 
-    parameters = list(inspect.signature(original.forward).parameters.values())[1:]
+    # When `accelerate` takes its own wrappers off, it follows `__wrapped__` as far as that leads.
+    del forward.__wrapped__
+    vars(forward)["__signature__"] = signature = inspect.signature(original.forward)
+    parameters = list(signature.parameters.values())[1:]
     names = tuple(each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD)
     attributes |= {"__module__": original.__module__, "__doc__": original.__doc__, "__reduce_ex__": _reduce}
     _define(role, (original,), forward=forward, argument_names=names, **attributes)

@@ -99,3 +99,16 @@ def test_functional_call_and_a_copy_use_their_own_weights(twins, ids, mask, clos
     twin.load_state_dict(halves)
     close(twin(ids, mask).pooler_output, expected)
     close(fused(ids, mask).pooler_output, stock(ids, mask).pooler_output)
+
+
+def test_accelerate_s_wrapper_for_mixed_precision_comes_and_goes(twins, ids, mask, rows_fused, notices):
+    accelerate = pytest.importorskip("accelerate")
+    accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+    accelerator = accelerate.Accelerator(cpu=True, mixed_precision="bf16")
+    model = accelerator.prepare(twins(head="ForSequenceClassification")[1])
+    with rows_fused() as rows:
+        model(ids, mask)
+        accelerator.unwrap_model(model, keep_fp32_wrapper=False)(ids, mask)
+    accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+    assert rows == [14] * 4
+    assert not notices()
