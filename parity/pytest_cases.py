@@ -1,5 +1,6 @@
 """A check cut into pytest cases. It runs once, when the first of them asks."""
 
+import contextlib
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,9 +14,13 @@ from bert_parity.fixtures.core.errors import InputError
 from bert_parity.parity.api import Report, TargetLike, check
 from bert_parity.parity.core.settings import Settings
 from bert_parity.parity.core.tensors import BACKWARD, BACKWARD_ORDER, FORWARD, FORWARD_ORDER, UNSEEN, Key
+from bert_parity.parity.generic.choosing import is_generic, with_stock_reference
 from bert_parity.parity.pipeline.inputs import choose_fixture, read_mapping
+from bert_parity.parity.pipeline.stages import Lineup
 from bert_parity.parity.reports import wording
 from bert_parity.parity.reports.text import diagnosis_lines
+from bert_parity.parity.runners.pool import Pool
+from bert_parity.parity.runners.spec import Target
 
 _SOURCES = ("preset", "checkpoint", "fixture", "text", "layers")
 # The verdict's case covers these. Most repeat a neighbour, and few models show them.
@@ -72,8 +77,9 @@ def cases_for(
             f"The parity marker {error}. Give the keywords of bert_parity.parity.check."
         ) from None
     everyone = [_beside(folder, item) for item in (*targets, target) if item is not None]
-    if options.get("reference"):
-        options["reference"] = _beside(folder, options["reference"])
+    options |= {name: _beside(folder, options[name]) for name in ("reference", "inputs") if name in options}
+    if _is_of_any_architecture(everyone, options):  # Which has no layers to list.
+        return [Case(cache(lambda: check(*everyone, **options)))]
     settings = Settings(
         seed=options.get("seed", 0),
         mapping=read_mapping(options.get("mapping")),
@@ -92,7 +98,17 @@ def cases_for(
     return [*(Case(report, key) for key in sorted(keys, key=lambda key: key.order)), Case(report)]
 
 
+def _is_of_any_architecture(targets: list[TargetLike], options: dict[str, Any]) -> bool:
+    reference, inputs, checkpoint = (options.get(name) for name in ("reference", "inputs", "checkpoint"))
+    lineup = Lineup.of([Target.of(item) for item in targets], reference and Target.of(reference))
+    lineup = with_stock_reference(lineup, inputs, checkpoint)
+    if lineup.reference is None:
+        return False
+    with contextlib.closing(Pool(lineup.everyone, options.get("python"))) as pool:
+        return is_generic(pool, lineup, Settings(), inputs, checkpoint)
+
+
 def _beside(folder: Path, target: TargetLike) -> TargetLike:
-    if isinstance(target, str) and (folder / target.rpartition(":")[0]).is_file():
+    if isinstance(target, str) and (folder / (target.rpartition(":")[0] or target)).is_file():
         return str(folder / target)
     return target

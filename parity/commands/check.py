@@ -6,7 +6,6 @@ import sys
 
 from bert_parity.parity.commands import module_check, options
 from bert_parity.parity.pipeline import stages
-from bert_parity.parity.pipeline.encoder import EncoderWorkload
 from bert_parity.parity.pipeline.failures import save_failure
 
 
@@ -28,10 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     settings, lineup = options.settings_from(arguments), options.lineup_from(arguments)
     with contextlib.closing(options.pool_from(arguments, lineup)) as pool:
-        fixture = options.fixture_from(arguments, settings)
-        report = stages.run(
-            pool, lineup, EncoderWorkload(fixture, settings, shrinks=bool(arguments.save_failure))
-        )
+        report = stages.run(pool, lineup, options.workload_from(arguments, pool, lineup, settings))
     status = options.publish_encoders(report, arguments)
     if arguments.save_failure and (name := save_failure(report, arguments.save_failure)):
         print(

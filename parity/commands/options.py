@@ -17,13 +17,14 @@ from bert_parity.fixtures.scenarios.generate import PRESETS
 from bert_parity.fixtures.scenarios.plans import DEFAULT, GROUPS
 from bert_parity.parity.core.results import Result
 from bert_parity.parity.core.settings import DEVICES, MASK_CONVENTIONS, Settings
+from bert_parity.parity.generic.choosing import choose_workload, with_stock_reference
 from bert_parity.parity.pipeline.inputs import FIXTURE_OPTIONS, choose_fixture, read_mapping
-from bert_parity.parity.pipeline.stages import Lineup
+from bert_parity.parity.pipeline.stages import Lineup, Workload
 from bert_parity.parity.reports.data import as_json, report_data
 from bert_parity.parity.reports.html import web_page
 from bert_parity.parity.reports.text import describe
 from bert_parity.parity.runners.pool import Pool, Progress
-from bert_parity.parity.runners.spec import BUILT_IN, Target
+from bert_parity.parity.runners.spec import BUILT_IN, HUGGING_FACE, Target
 
 
 def add_fixture_options(parser: argparse.ArgumentParser) -> None:
@@ -72,7 +73,11 @@ def add_target_options(parser: argparse.ArgumentParser) -> None:
         metavar="KIND",
         help=f"the mask that your model takes. {masks}",
     )
-    add("--mapping", metavar="F.json", help="roles for parameter names that are not recognised")
+    add(
+        "--mapping",
+        metavar="F.json",
+        help="roles, or the reference's names, for parameters that are not recognised",
+    )
     add("--keep-weights", action="store_true", help="check the weights that your model loaded itself")
     add("--forward-only", action="store_true", help="run without gradients")
     add_python_option(parser)
@@ -115,8 +120,14 @@ def add_lineup_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("what counts").add_argument
     add(
         "--reference",
-        metavar="FILE.py:FUNCTION",
-        help="a model of yours to run in float64, in place of the oracle",
+        metavar=f"FILE.py:FUNCTION|{HUGGING_FACE}",
+        help="a model to run in float64, in place of the oracle. "
+        "A function with no parameter may build one of any architecture",
+    )
+    add(
+        "--inputs",
+        metavar="F.npz|FILE.py:FUNCTION",
+        help="the arguments of a model of any architecture (default: made from its signature)",
     )
     add(
         "--require",
@@ -150,7 +161,7 @@ def output_from(arguments: argparse.Namespace) -> str:
 
 def settings_from(arguments: argparse.Namespace) -> Settings:
     given = {item.name: getattr(arguments, item.name) for item in fields(Settings) if item.name in arguments}
-    given["mapping"] = read_mapping(given.get("mapping"))
+    given["mapping"] = read_mapping(given.get("mapping"), roles=not getattr(arguments, "reference", None))
     return Settings(**given)
 
 
@@ -161,9 +172,22 @@ def fixture_from(arguments: argparse.Namespace, settings: Settings) -> Fixture:
 def lineup_from(arguments: argparse.Namespace) -> Lineup:
     reference = getattr(arguments, "reference", None)
     targets = [Target.of(name) for name in arguments.target]
-    return Lineup.of(
+    lineup = Lineup.of(
         targets, None if reference is None else Target.of(reference), getattr(arguments, "require", ())
     )
+    return (
+        with_stock_reference(lineup, arguments.inputs, arguments.checkpoint, arguments.config)
+        if "inputs" in arguments
+        else lineup
+    )
+
+
+def workload_from(
+    arguments: argparse.Namespace, pool: Pool, lineup: Lineup, settings: Settings
+) -> Workload[Any]:
+    sources = {name: getattr(arguments, name) for name in FIXTURE_OPTIONS}
+    saves = bool(getattr(arguments, "save_failure", None))
+    return choose_workload(pool, lineup, settings, arguments.inputs, saves, **sources)
 
 
 def interpreters_from(arguments: argparse.Namespace) -> dict[str, str]:

@@ -8,7 +8,6 @@ from bert_parity.parity.commands import module_check, options
 from bert_parity.parity.core.results import Result
 from bert_parity.parity.core.settings import Settings
 from bert_parity.parity.pipeline import stages
-from bert_parity.parity.pipeline.encoder import EncoderWorkload
 from bert_parity.parity.reports import seeds
 from bert_parity.parity.reports.text import describe
 from bert_parity.parity.reports.wording import subject_lines, verdict_line
@@ -35,7 +34,7 @@ def run(arguments: argparse.Namespace) -> int:
     lineup, reports = options.lineup_from(arguments), list[Result]()
 
     def check(settings: Settings) -> Result:
-        return stages.run(pool, lineup, EncoderWorkload(options.fixture_from(arguments, settings), settings))
+        return stages.run(pool, lineup, options.workload_from(arguments, pool, lineup, settings))
 
     with contextlib.closing(options.pool_from(arguments, lineup, reuse=True)) as pool:
         for report in options.over_seeds(arguments, check):

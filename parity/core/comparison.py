@@ -129,6 +129,13 @@ def differ(actual: Array, expected: Array, rtol: float = 0.0) -> Difference:
     return Difference(expected.size, rms, index, *pair, excess, non_finite, differing + non_finite, summed)
 
 
+def distance(actual: np.ndarray | None, expected: np.ndarray) -> float:
+    """The error's root mean square over the expected tensor's. Infinite for NaN, or for another size."""
+    if actual is None or actual.size != expected.size or not actual.size:
+        return math.inf
+    return _quotient(differ(actual, expected).rms, root_mean_square(expected))
+
+
 def root_mean_square(array: Array) -> float:
     flat = array.reshape(-1)
     chunk = _HOST_CHUNK if module_of(array) is np else _DEVICE_CHUNK

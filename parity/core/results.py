@@ -1,7 +1,7 @@
 """What a check found, whether of encoders, of a module or of training."""
 
 from dataclasses import dataclass, field
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
@@ -103,6 +103,8 @@ class TargetResult:
         seconds, drift: A decoder's time for all steps; the curves of a training run.
         scenario: The one that the divergence and the findings come from; `batch`, if it is not the fixture's.
         module: The target's own name for the place of the first divergence.
+        parameters: For a model of any architecture, how each of its parameters was paired.
+        unjudged: What the verdict line must say of it, as words that follow its name.
     """
 
     name: str
@@ -123,6 +125,8 @@ class TargetResult:
     scenario: str | None = None
     batch: "FixtureSummary | None" = None
     module: str | None = None
+    parameters: list[dict[str, Any]] = field(default_factory=list)
+    unjudged: list[str] = field(default_factory=list)
     smallest: SmallestFailure | None = None
 
     def scenarios_that(self, status: str) -> list[ScenarioResult]:
@@ -194,6 +198,24 @@ class FixtureSummary:
     eps: float
     mask: np.ndarray
     reference: str | None = None
+
+
+@dataclass(frozen=True)
+class ModelSummary:
+    """What was checked, for a model of any architecture.
+
+    Attributes:
+        source: Where the inputs came from, and `inputs`, their names and shapes.
+        model: The class of the reference, and `parameters`, its size.
+        convention: Of the mask, if there is one.
+    """
+
+    source: str
+    reference: str
+    model: str
+    parameters: int
+    inputs: str
+    convention: str | None
 
 
 @dataclass

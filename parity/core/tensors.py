@@ -15,10 +15,12 @@ ISOLATED = "isolated"  # Each layer alone, on an input and a gradient that the o
 PROBE = "probe"  # The whole stack, forward, rescaled so that each norm's eps matters.
 UNTYPED = "untyped"  # A whole model's embeddings, when it is given no token types.
 SEGMENTED = "segmented"  # The same on two types, where the fixture has only one.
+STIRRED = "stirred"  # A model of any architecture on its own batch, with noise added to its weights.
 WEIGHTS = "weights"  # Parameters that the model held in place of the fixture's.
 INITIAL = "initial"  # What the parameters that got no gradient held before loading.
 
 EMBEDDINGS = -1  # The `layer` of what comes before the encoder. The pooler's is the number of layers.
+NO_LAYER = -2  # That of every tensor of a model of any architecture.
 
 QKV = tuple(role.writes for role in BERT.attention.inputs)
 
@@ -104,7 +106,7 @@ class Key(NamedTuple):
 
     @property
     def in_encoder(self) -> bool:
-        return not is_outer(self.name)
+        return self.layer != NO_LAYER and not is_outer(self.name)
 
     @property
     def order(self) -> tuple[int, int, int]:

@@ -64,6 +64,7 @@ class Header:
         scenarios: Those that were run, by name.
         changed: As in `ScenarioRun`, for the fixture's own batch.
         modules: The model's own names for its parts, under "1", "1.query", "pooler" and the like.
+        details: Whatever else the workload's own recorder has to tell, as JSON.
     """
 
     target: str
@@ -86,6 +87,7 @@ class Header:
     scenarios: dict[str, ScenarioRun] = field(default_factory=dict)
     changed: list[str] = field(default_factory=list)
     modules: dict[str, str] = field(default_factory=dict)
+    details: dict[str, Any] = field(default_factory=dict)
 
 
 class Tensors(Protocol):
@@ -110,6 +112,10 @@ class TraceWriter:
         narrow = array.dtype == BFLOAT16.stored  # HDF5 has no such type.
         self._file[_path(case, key)] = array.view(np.uint16) if narrow else array
         self.written.add((case, key))
+
+    def read(self, case: str, key: Key) -> np.ndarray:
+        array = np.asarray(self._file[_path(case, key)][()])
+        return array.view(BFLOAT16.stored) if array.dtype == np.uint16 else array
 
     def discard(self, case: str, key: Key) -> None:
         if (case, key) in self.written:

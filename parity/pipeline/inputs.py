@@ -62,9 +62,11 @@ def choose_fixture(settings: Settings, layers: int | None = None, **options: Any
 
 
 def read_mapping(
-    mapping: Mapping[str, str | None] | str | os.PathLike[str] | None,
+    mapping: Mapping[str, str | None] | str | os.PathLike[str] | None, roles: bool = True
 ) -> dict[str, str | None] | None:
+    """Without `roles`, its values may be names in a reference model."""
     if mapping is None:
         return None
-    Recogniser(mapping)  # It refuses a bad one, and names the file.
+    if roles:
+        Recogniser(mapping)  # It refuses a bad one, and names the file.
     return dict(read_json_object(mapping) if isinstance(mapping, str | os.PathLike) else mapping)

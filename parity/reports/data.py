@@ -2,10 +2,18 @@
 
 import json
 import math
+from dataclasses import asdict
 from typing import Any
 
 from bert_parity.parity.core.comparison import Comparison
-from bert_parity.parity.core.results import FixtureSummary, Pair, Result, SmallestFailure, TargetResult
+from bert_parity.parity.core.results import (
+    FixtureSummary,
+    ModelSummary,
+    Pair,
+    Result,
+    SmallestFailure,
+    TargetResult,
+)
 from bert_parity.parity.core.tensors import Key
 from bert_parity.parity.reports.wording import position, verdict_line
 
@@ -20,13 +28,7 @@ def as_json(data: dict[str, Any]) -> str:
 def report_data(report: Result) -> dict[str, Any]:
     subject = report.subject
     return verdict_data(report, verdict_line(report)) | {
-        "fixture": {
-            "source": subject.source,
-            "hash": subject.content_hash,
-            "layers": subject.layers,
-            "activation": subject.activation,
-            "lengths": subject.mask.sum(axis=1).tolist(),
-        },
+        "fixture": asdict(subject) if isinstance(subject, ModelSummary) else _fixture(subject),
         "reference": subject.reference,
         "pairs": [pair_data(pair) for pair in report.pairs],
         "targets": [_target(result, subject) for result in report.targets],
@@ -80,6 +82,16 @@ def comparison_data(comparison: Comparison) -> dict[str, Any]:
     }
 
 
+def _fixture(subject: FixtureSummary) -> dict[str, Any]:
+    return {
+        "source": subject.source,
+        "hash": subject.content_hash,
+        "layers": subject.layers,
+        "activation": subject.activation,
+        "lengths": subject.mask.sum(axis=1).tolist(),
+    }
+
+
 def _target(result: TargetResult, subject: FixtureSummary) -> dict[str, Any]:
     header, first, seen = result.header, result.first_divergence, result.divergence
     return {
@@ -94,6 +106,7 @@ def _target(result: TargetResult, subject: FixtureSummary) -> dict[str, Any]:
             for item in result.findings
         ],
         **failure_data(result),
+        **({"parameters": result.parameters} if result.parameters else {}),
         "device": header and header.device,
         "tf32": header and header.tf32,
         "versions": header and header.versions,

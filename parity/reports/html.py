@@ -10,6 +10,7 @@ from bert_parity.parity.core.results import (
     FAILED,
     PASSED,
     SKIPPED,
+    FixtureSummary,
     Result,
     ScenarioResult,
     TargetResult,
@@ -113,7 +114,9 @@ def _target(result: TargetResult, report: Result) -> Iterator[str]:
     for pair in report.pairs:
         if pair.second == result.name:
             yield f"<p>With {escape(pair.first)}: {escape(wording.pair_line(pair))}.</p>"
-    if result.comparisons:
+    if pairing := "\n".join(wording.pairing_lines(result)):
+        yield f"<pre>{escape(pairing)}</pre>"
+    if result.comparisons and isinstance(report.subject, FixtureSummary):
         yield figures.heat_map(result, report.subject) + figures.legend()
         pictures = figures.depth_chart(result, report.subject) + figures.token_map(
             result, result.batch or report.subject

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 import numpy as np
 
 from bert_parity.parity.core.comparison import Comparison
-from bert_parity.parity.core.results import FAILED, FixtureSummary, Result, TargetResult
+from bert_parity.parity.core.results import FAILED, FixtureSummary, ModelSummary, Result, TargetResult
 from bert_parity.parity.core.tensors import BACKWARD, FORWARD
 from bert_parity.parity.reports import wording
 
@@ -20,8 +20,15 @@ def describe(report: Result) -> str:
     ran = [result for result in report.targets if result.comparisons]
     return paragraphs(
         wording.subject_lines(report),
-        _table(ran, report.subject.layers),
-        summaries(report, lambda result: [_summary(result, report), *wording.refusal_lines(result)]),
+        _table(ran, report.subject.layers) if isinstance(report.subject, FixtureSummary) else [],
+        summaries(
+            report,
+            lambda result: [
+                _summary(result, report),
+                *wording.pairing_lines(result),
+                *wording.refusal_lines(result),
+            ],
+        ),
         not_checked(report) if ran else [],
         *([f"{item.name}:", *diagnosis_lines(item, report.subject)] for item in ran if item.status == FAILED),
         [wording.verdict_line(report)],
@@ -108,6 +115,8 @@ def _summary(result: TargetResult, report: Result) -> str:
         f"{result.backend}{tf32}",
         f"{len(result.comparisons)} comparisons",
         wording.scenario_tally(result),
+        f"worst error {wording.ratio_text(result.worst_ratio)} of the allowance"
+        * isinstance(report.subject, ModelSummary),
     ]
     return f" on {', '.join(filter(None, facts))}{''.join(pairs)}"
 

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
@@ -17,13 +18,24 @@ from bert_parity.parity.core.results import (
     SKIPPED,
     Finding,
     FixtureSummary,
+    ModelSummary,
     Pair,
     Result,
     ScenarioResult,
     SmallestFailure,
     TargetResult,
 )
-from bert_parity.parity.core.tensors import CHAIN, ISOLATED, PROBE, QKV, SEGMENTED, UNTYPED, WEIGHTS
+from bert_parity.parity.core.tensors import (
+    CHAIN,
+    ISOLATED,
+    NO_LAYER,
+    PROBE,
+    QKV,
+    SEGMENTED,
+    STIRRED,
+    UNTYPED,
+    WEIGHTS,
+)
 
 VERDICTS = ("PASS", "FAIL", "ERROR")  # By exit status.
 STATUS_WORDS = {FAILED: "failed", ERROR: "could not run", PASSED: "passed", SKIPPED: "skipped"}
@@ -35,6 +47,8 @@ _RUNS = {
     UNTYPED: "in a call without token types",
     SEGMENTED: "in a call with two token types",
     WEIGHTS: "in the loaded weights",
+    OWN: "on the check's own batch",
+    STIRRED: "with noise added to the weights",
 }
 _MOST_SPELLED = 32  # Entries of a mask.
 _BY_HEAD = (*QKV, "attention.context")
@@ -42,8 +56,15 @@ _BY_HEAD = (*QKV, "attention.context")
 
 def subject_lines(report: Result) -> list[str]:
     subject, settings = report.subject, report.settings
-    batch, length = subject.mask.shape
     mode = "evaluation mode" if settings.dropout is None else f"training mode, dropout {settings.dropout:g}"
+    if isinstance(subject, ModelSummary):
+        mask = f", a mask of the kind {subject.convention}" if subject.convention else ""
+        return [
+            f"{subject.source}: {subject.inputs}{mask}",
+            f"{settings.dtype}, {mode}, against {subject.reference} in float64: "
+            f"{subject.model}, {count(subject.parameters, 'parameter')}",
+        ]
+    batch, length = subject.mask.shape
     return [
         f"{subject.source}: {count(subject.layers, 'layer')}, H {subject.hidden_size}, "
         f"{count(subject.heads, 'head')}, {subject.activation}, eps {subject.eps:g}",
@@ -66,6 +87,7 @@ def verdict_parts(report: Result, words: Mapping[str, str] = STATUS_WORDS) -> li
     if not names[FAILED]:
         parts += [f"{pair.first} and {pair.second} differ" for pair in report.pairs if not pair.passed]
     for item in report.targets:
+        parts += [f"{item.name} {words}" for words in item.unjudged]
         if refused := item.scenarios_that(REFUSED):
             parts.append(f"{item.name} refused {', '.join(scenario.name for scenario in refused)}")
     if required := [item.name for item in report.targets if item.required and item.status == SKIPPED]:
@@ -78,6 +100,8 @@ def position(comparison: Comparison, subject: FixtureSummary) -> dict[str, int]:
     if comparison.difference is None:
         return {}
     key, index = comparison.key, np.unravel_index(comparison.difference.index, comparison.shape)
+    if key.layer == NO_LAYER:
+        return {f"axis {axis}": int(place) for axis, place in enumerate(index)}
     if key.is_parameter:
         return dict(zip(("row", "column") if len(index) > 1 else ("element",), map(int, index), strict=False))
     mask = subject.mask[:, :1] if key.name == "pooler.output" else subject.mask
@@ -125,6 +149,22 @@ def refusal_lines(result: TargetResult) -> list[str]:
     return [
         f"Refused {some_of([item.name for item in group])}: {group[0].reason}" for group in groups.values()
     ]
+
+
+def pairing_lines(result: TargetResult) -> list[str]:
+    """How its parameters were paired with the reference's, and each kind of pair that was assumed."""
+    ways = Counter(link["paired_by"] for link in result.parameters)
+    tally = [f"{number} by {way}" for way, number in ways.items()]
+    tally += (
+        [f"{turned} transposed"] if (turned := sum(link["transposed"] for link in result.parameters)) else []
+    )
+    kinds: dict[str, list[str]] = {}
+    for link in (link for link in result.parameters if link["ambiguous"]):
+        pair = f"{link['target']} = {link['reference']}{', transposed' * link['transposed']}"
+        kinds.setdefault(re.sub(r"\.\d+(?=\.\w+\.)", "", pair), []).append(pair)
+    assumed = [f"  {first}" + f" (and {len(rest)} alike)" * bool(rest) for first, *rest in kinds.values()]
+    heading = ["Ambiguous, and so assumed (--mapping overrides):"] * bool(assumed)
+    return [f"Parameters paired: {', '.join(tally)}", *heading, *assumed] if tally else []
 
 
 def smallest_lines(smallest: SmallestFailure) -> list[str]:

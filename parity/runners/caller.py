@@ -11,14 +11,15 @@ def given_tensor(framework: Framework, run: Run, name: str, array: np.ndarray) -
     if run.scenario.call.layout == "expanded" and array.ndim > 1 and (array == array[:1]).all():
         tensor = framework.expanded(framework.tensor(array[:1]), array.shape)
     else:
-        tensor = viewed(framework, run, framework.tensor(stored(run, array)))
+        tensor = viewed(
+            framework, run.scenario.call.layout, framework.tensor(stored(run.scenario.call.layout, array))
+        )
     watch(framework, run, name, tensor)
     return tensor
 
 
-def stored(run: Run, array: np.ndarray) -> np.ndarray:
+def stored(layout: str, array: np.ndarray) -> np.ndarray:
     """The memory of which `viewed` gives `array`."""
-    layout = run.scenario.call.layout
     if layout == "transposed":
         return np.ascontiguousarray(array.transpose(_swap(array.ndim)))
     if layout == "sliced":  # Rows with gaps between them, and a start that is not aligned.
@@ -26,9 +27,8 @@ def stored(run: Run, array: np.ndarray) -> np.ndarray:
     return array
 
 
-def viewed(framework: Framework, run: Run, memory: Tensor) -> Tensor:
+def viewed(framework: Framework, layout: str, memory: Tensor) -> Tensor:
     """Of a tensor or of an array."""
-    layout = run.scenario.call.layout
     if layout == "transposed":
         axes = _swap(len(memory.shape))
         return memory.transpose(axes) if isinstance(memory, np.ndarray) else framework.permuted(memory, axes)

@@ -14,7 +14,7 @@ from bert_parity.parity.runners.framework import Framework, Module, Tensor
 from bert_parity.parity.runners.spec import WrongShape
 
 # What else a whole model may call Hugging Face's arguments.
-_TOKEN_ARGUMENTS = {
+TOKEN_ARGUMENTS = {
     "token_type_ids": r"(tok(en)?_?)?(type|seg(ment)?|sent(ence)?)s?(_(type_)?ids?)?|segment_(labels?|info)",
     "position_ids": r"(pos|position)s?(_ids?)?",
     "attention_mask": r"(?!masked|head|.*lm).*mask.*",
@@ -71,7 +71,7 @@ class TokenArguments:
         self._model, self._parameters = model, _parameters(model)
         later = list(self._parameters)[1:]
         self._names: dict[str, str] = {}
-        for role, pattern in _TOKEN_ARGUMENTS.items():
+        for role, pattern in TOKEN_ARGUMENTS.items():
             if found := [name for name in later if re.fullmatch(pattern, name)]:
                 self._names[role] = role if role in found else found[0]
         kinds = [item.kind for item in self._parameters.values()]

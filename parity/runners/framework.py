@@ -81,6 +81,26 @@ class Framework(ABC):
     def is_differentiable(self, tensor: Tensor) -> bool: ...
 
     @abstractmethod
+    def copied(self, tensor: Tensor) -> Tensor:
+        """A copy through which gradients flow back."""
+
+    @abstractmethod
+    def buffers(self, module: Module) -> Iterator[tuple[str, Tensor, bool]]:
+        """A module's own buffers: the name, the tensor, and whether a checkpoint would hold it."""
+
+    @abstractmethod
+    def stores_transposed(self, module: Module) -> bool | None:
+        """Whether its matrices are [in, out], and not [out, in] or a row for each id. None if unknown."""
+
+    @abstractmethod
+    def is_recurrent(self, module: Module) -> bool:
+        """Whether it is one of the framework's RNNs, which may have gradients only in training mode."""
+
+    @abstractmethod
+    def table_rows(self, module: Module) -> int | None:
+        """How many ids it can look up, if it is an embedding."""
+
+    @abstractmethod
     def backward(self, outputs: Sequence[Tensor], gradients: Sequence[Tensor]) -> None: ...
 
     @abstractmethod
@@ -113,6 +133,10 @@ class Framework(ABC):
 
     def fast_paths_disabled(self) -> AbstractContextManager[Any]:
         """Keep the framework's own layers off any path that they take only for inference."""
+        return contextlib.nullcontext()
+
+    def kept_in_float64(self) -> AbstractContextManager[Any]:
+        """Keep a float64 model in float64 where its code asks for float32, if the framework can."""
         return contextlib.nullcontext()
 
     def fill_in(self, header: Header, backend: str) -> None:

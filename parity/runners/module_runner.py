@@ -99,7 +99,9 @@ class ModuleRunner(LoadingRunner):
     def call(self, run: Run) -> np.ndarray:
         framework, settings, call = self.framework, run.job.settings, run.scenario.call
         self._clear_gradients()
-        hidden = framework.tensor(caller.stored(run, run.given(run.fixture.hidden_states)), run.backward)
+        hidden = framework.tensor(
+            caller.stored(run.scenario.call.layout, run.given(run.fixture.hidden_states)), run.backward
+        )
         upstream = run.fixture.output_gradient
         with (
             framework.running(gradients=not (settings.forward_only or call.no_gradients)),
@@ -127,7 +129,9 @@ class ModuleRunner(LoadingRunner):
         framework, mask = self.framework, run.fixture.mask
         observer = Observer(framework, run, Arrangements(mask))
         # A clone, because a user's model may change its input in place.
-        given = caller.viewed(framework, run, hidden if self._built_in else hidden.clone())
+        given = caller.viewed(
+            framework, run.scenario.call.layout, hidden if self._built_in else hidden.clone()
+        )
         caller.watch(framework, run, "hidden_states", given)
         with self._observed(run, observer):
             output = self.forward(run, given)
@@ -203,7 +207,7 @@ class ModuleRunner(LoadingRunner):
         dx = (
             run.given(np.zeros_like(fixture.hidden_states))
             if hidden.grad is None
-            else caller.viewed(framework, run, framework.array(hidden.grad))
+            else caller.viewed(framework, run.scenario.call.layout, framework.array(hidden.grad))
         )
         run.put(Key(0, BACKWARD, "encoder.input"), Arrangements(fixture.mask).batch_major.real(dx))
 

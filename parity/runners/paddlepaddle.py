@@ -115,10 +115,31 @@ class Adapter(Framework):
         return tensor.transpose(axes)
 
     def assign(self, parameter: Tensor, array: np.ndarray) -> None:
-        parameter.get_tensor().set(paddle_array(cast(array, _NUMPY_DTYPES[parameter.dtype])), current_place())
+        dtype = _NUMPY_DTYPES.get(parameter.dtype) or self.array(parameter).dtype.name
+        parameter.get_tensor().set(paddle_array(cast(array, dtype)), current_place())
 
     def is_differentiable(self, tensor: Tensor) -> bool:
         return not tensor.stop_gradient
+
+    def copied(self, tensor: Tensor) -> Tensor:
+        return tensor.clone()
+
+    def buffers(self, module: Module) -> Iterator[tuple[str, Tensor, bool]]:
+        for name, buffer in module._buffers.items():
+            if buffer is not None:
+                yield name, buffer, name not in module._non_persistable_buffer_names_set
+
+    def stores_transposed(self, module: Module) -> bool | None:
+        if isinstance(module, paddle.nn.Linear):
+            return True
+        known = isinstance(module, paddle.nn.Embedding | paddle.nn.RNNCellBase) or self.is_recurrent(module)
+        return False if known else None
+
+    def is_recurrent(self, module: Module) -> bool:
+        return isinstance(module, paddle.nn.SimpleRNN | paddle.nn.LSTM | paddle.nn.GRU)
+
+    def table_rows(self, module: Module) -> int | None:
+        return module.weight.shape[0] if isinstance(module, paddle.nn.Embedding) else None
 
     def backward(self, outputs: Sequence[Tensor], gradients: Sequence[Tensor]) -> None:
         paddle.autograd.backward(list(outputs), list(gradients))

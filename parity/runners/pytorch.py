@@ -112,6 +112,27 @@ class Adapter(Framework):
     def is_differentiable(self, tensor: Tensor) -> bool:
         return tensor.requires_grad
 
+    def copied(self, tensor: Tensor) -> Tensor:
+        return tensor.clone()
+
+    def buffers(self, module: Module) -> Iterator[tuple[str, Tensor, bool]]:
+        for name, buffer in module._buffers.items():
+            if buffer is not None:
+                yield name, buffer, name not in module._non_persistent_buffers_set
+
+    def stores_transposed(self, module: Module) -> bool | None:
+        if type(module).__name__ == "Conv1D" and type(module).__module__.startswith("transformers."):
+            return True
+        nn = torch.nn
+        known = nn.Linear | nn.Embedding | nn.MultiheadAttention | nn.RNNBase | nn.RNNCellBase
+        return False if isinstance(module, known) else None
+
+    def is_recurrent(self, module: Module) -> bool:
+        return isinstance(module, torch.nn.RNNBase)
+
+    def table_rows(self, module: Module) -> int | None:
+        return module.num_embeddings if isinstance(module, torch.nn.Embedding) else None
+
     def backward(self, outputs: Sequence[Tensor], gradients: Sequence[Tensor]) -> None:
         torch.autograd.backward(outputs, gradients)
 
@@ -134,6 +155,9 @@ class Adapter(Framework):
             yield
         finally:
             torch.backends.mha.set_fastpath_enabled(enabled)
+
+    def kept_in_float64(self) -> AbstractContextManager[Any]:
+        return _KeptInFloat64()
 
     def dropout_disabled(self) -> AbstractContextManager[Any]:
         return _WithoutDropout()
@@ -171,6 +195,35 @@ class _WithoutDropout(TorchFunctionMode):
             else:
                 kwargs[name] = 0.0
         return func(*args, **kwargs)
+
+
+class _KeptInFloat64(TorchFunctionMode):
+    """Models widen to float32 for a softmax or a norm, which in float64 narrows, and turns masks to -inf.
+
+    An operation that touches no float64 is left alone: buckets of positions must not round another way.
+    """
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        given = (*args, *kwargs.values())
+        if name == "view" or not any(_holds(item, torch.float64) for item in given):
+            return func(*args, **kwargs)
+        if name == "float":
+            return args[0]
+        in_place = name.startswith(("__i", "__set")) or (name.endswith("_") and not name.endswith("__"))
+        if in_place and args and not _holds(args[0], torch.float64):
+            return func(*args, **kwargs)
+        return func(*map(_widened, args), **{key: _widened(item) for key, item in kwargs.items()})
+
+
+def _holds(value: object, dtype: torch.dtype) -> bool:
+    return isinstance(value, torch.Tensor) and value.dtype == dtype
+
+
+def _widened(value: Any) -> Any:
+    if value is torch.float32:
+        return torch.float64
+    return value.double() if _holds(value, torch.float32) else value
 
 
 def fused_encoder(config: BertConfig, dtype: str) -> Module:

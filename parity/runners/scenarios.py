@@ -28,6 +28,10 @@ _DEVICE_FAULT = re.compile(
 )
 
 
+def is_device_fault(error: Exception) -> bool:
+    return bool(_DEVICE_FAULT.search(f"{type(error).__name__} {error}"))
+
+
 def perform(runner: Runner, run: Run) -> np.ndarray:
     """`runner.run`, after the other call if the scenario has one before it."""
     scenario = run.scenario
@@ -121,7 +125,7 @@ class SuiteRecorder:
         try:
             yield
         except Exception as error:
-            if _DEVICE_FAULT.search(f"{type(error).__name__} {error}"):
+            if is_device_fault(error):
                 error.add_note(f"This was in scenario {scenarios[0].name}.")
                 raise
             for scenario in scenarios:

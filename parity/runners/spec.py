@@ -20,10 +20,12 @@ BUILT_IN = {
 }
 
 _SHIPPED = r"(?i:.*\.(onnx|pt2|json|pdmodel))"
+HUGGING_FACE = "huggingface"  # Hugging Face's model for the checkpoint.
 
 # A pattern for a target's name: the module of this folder that opens such a target as a `Runner`.
 RUNTIMES = {
     "|".join(BUILT_IN): "built_in",
+    HUGGING_FACE: "hugging_face",
     r"(.*\.py|.*/.*|[A-Za-z_]\w*(\.[A-Za-z_]\w*)*):[^\W\d]\w*": "user_model",
 }
 

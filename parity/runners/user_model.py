@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import importlib.util
+import inspect
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -62,7 +63,7 @@ def _built(
     function = user_function(target)
     for name in imported_frameworks():
         prepared(name)
-    module = function(hugging_face_config(config))
+    module = function(hugging_face_config(config)) if takes_config(function) else function()
     for name in imported_frameworks():  # The function may have imported one.
         if isinstance(module, prepared(name).module_type):
             return prepared(name), module
@@ -75,7 +76,18 @@ def _body(module: Module) -> Module:
     return getattr(module, "base_model", module) if stock else module
 
 
-def user_function(target: Target) -> Callable[[Any], Any]:
+def takes_config(function: Callable[..., Any]) -> bool:
+    """Whether it has a parameter that can be given by position, even an optional one."""
+    try:
+        inspect.signature(function).bind_partial(None)
+    except TypeError:
+        return False
+    except ValueError:  # It has no signature.
+        return True
+    return True
+
+
+def user_function(target: Target) -> Callable[..., Any]:
     function = target.function
     if function is None:
         location, _, name = target.name.rpartition(":")

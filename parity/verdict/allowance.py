@@ -27,13 +27,18 @@ def expect(exact: Array, honest: Array, precision: Precision, terms: float = 0.0
 
     `terms` is the size that a sum would have if its terms did not cancel.
     """
-    magnitude, roundoff = root_mean_square(exact), precision.unit_roundoff
     error = differ(honest, exact)
+    return allow(exact, error.rms, error.excess, precision, terms)
+
+
+def allow(exact: Array, rms: float, worst: float, precision: Precision, terms: float = 0.0) -> Expected:
+    """`expect`, from the honest error's root mean square and its largest element."""
+    magnitude, roundoff = root_mean_square(exact), precision.unit_roundoff
     floor = roundoff * max(magnitude, terms) + precision.smallest
     allowance = Allowance(
-        RELATIVE_ROUNDOFFS * roundoff, WORST_FACTOR * error.excess + floor, OVERALL_FACTOR * error.rms + floor
+        RELATIVE_ROUNDOFFS * roundoff, WORST_FACTOR * worst + floor, OVERALL_FACTOR * rms + floor
     )
-    return Expected(exact, allowance, magnitude, error.rms)
+    return Expected(exact, allowance, magnitude, rms)
 
 
 def expect_in_layer(

@@ -1,0 +1,1 @@
+"""A model of any architecture against a reference model, with no roles and no oracle."""

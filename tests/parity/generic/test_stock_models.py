@@ -1,0 +1,46 @@
+"""Unmodified Hugging Face models against themselves, and with a fault in one module."""
+
+import pytest
+
+pytest.importorskip("transformers")
+
+from stock import WITH_SDPA, detached, scaled, scaled_gradient, scaled_when_long, stock
+
+FAMILIES = ("deberta", "deberta-v2", "modernbert", "vit")
+
+
+def other_attention(family, **fault):
+    return stock(family, "sdpa" if family in WITH_SDPA else "eager", **fault)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_model_passes_against_itself(against, family):
+    report = against(stock(family), other_attention(family), scenarios="left-padding,one-sequence", seed=1)
+    (result,) = report.targets
+    assert report.passed, report
+    assert {link["paired_by"] for link in result.parameters} == {"name"}
+    assert {item.key.direction for item in result.comparisons} == {"forward", "backward"}
+    assert len(result.scenarios) == (2 if family == "vit" else 3)
+
+
+@pytest.mark.parametrize(
+    ("family", "fault", "module", "direction"),
+    [
+        ("deberta", scaled, "encoder.layer.1.attention.self", "forward"),
+        ("deberta-v2", scaled_gradient, "encoder.layer.1.intermediate", "backward"),
+        ("modernbert", scaled, "layers.1.mlp.act", "forward"),
+        ("modernbert", detached, "layers.1.attn", "backward"),
+        ("vit", scaled, "layers.1.layernorm_after", "forward"),
+    ],
+)
+def test_a_fault_is_placed_in_its_module(against, family, fault, module, direction):
+    report = against(stock(family), other_attention(family, fault=fault, at=module))
+    (result,) = report.targets
+    assert (result.status, result.module, result.first_divergence.direction) == ("failed", module, direction)
+    assert module in str(report)
+
+
+def test_a_fault_that_only_a_scenario_shows_is_placed_too(against):
+    target = stock("modernbert", fault=scaled_when_long, at="layers.2.mlp")
+    (result,) = against(stock("modernbert"), target, scenarios="length-64,length-65").targets
+    assert (result.status, result.scenario, result.module) == ("failed", "length-65", "layers.2.mlp")
