@@ -87,10 +87,19 @@ class Context:
         return array
 
     def upload(self, array: np.ndarray) -> Buffer:
-        """A copy of `array` in the framework's memory. On a device, this waits for the stream."""
+        """A copy of `array` in the framework's memory."""
         result = self.empty(array.shape, array.dtype.name)
         if self.queue is None or self.device is None:
             result.array()[...] = array
         else:
-            self.queue.copy(result, Buffer.of(np.ascontiguousarray(array)))
+            # A new array is not pinned, so the driver has read it when the call returns.
+            self.queue.copy(result, Buffer.of(np.array(array, order="C")), wait=False)
+        return result
+
+    def zeros(self, shape: tuple[int, ...], dtype: str) -> Buffer:
+        result = self.empty(shape, dtype)
+        if self.queue is None or self.device is None:
+            result.array()[...] = 0
+        else:
+            self.queue.clear(result)
         return result

@@ -6,14 +6,18 @@ import zlib  # noqa: F401
 
 from bert_parity.encoders.compat.old_pickles import register_old_names
 from bert_parity.encoders.paddle.encoder import BertEncoder, BertLayer, NewBertEncoder
+from bert_parity.encoders.paddle.lamb import Lamb
 from bert_parity.encoders.paddle.multihead import EncdecMultiheadAttn, SelfMultiheadAttn, multi_head_attention
+from bert_parity.encoders.paddle.pretraining import BertForPreTraining
 from bert_parity.fixtures.model.config import BertConfig
 
 __all__ = [
     "BertConfig",
     "BertEncoder",
+    "BertForPreTraining",
     "BertLayer",
     "EncdecMultiheadAttn",
+    "Lamb",
     "NewBertEncoder",
     "SelfMultiheadAttn",
     "multi_head_attention",

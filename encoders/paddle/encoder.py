@@ -45,6 +45,10 @@ def _named(dtype: Any, argument: str) -> str:
     return checked_dtype("bfloat16" if dtype == "uint16" else dtype, argument)
 
 
+def compute_dtype_for(chosen: Any, hidden: Tensor) -> str:
+    return BRIDGE.compute_dtype(hidden) if chosen is None else _named(chosen, "compute_dtype")
+
+
 def _convention(blueprint: Blueprint, mask: Tensor | None) -> Convention:
     """Like Paddle's stock encoder, the padded modes add a float mask and read any other as 1 for keep."""
     if blueprint.convention == "additive" and mask is not None and not is_float(BRIDGE.dtype(mask)):
@@ -179,8 +183,7 @@ def _call(
     recompute: bool,
     dropout_key: int | None,
 ) -> list[Tensor]:
-    chosen = encoder.compute_dtype
-    dtype = BRIDGE.compute_dtype(hidden) if chosen is None else _named(chosen, "compute_dtype")
+    dtype = compute_dtype_for(encoder.compute_dtype, hidden)
     layers, request = list(encoder.layers), Request(convention, outputs, dtype, bool(recompute))
     return _encode(layers, layers, hidden, mask, request, dropout_key, stack_weights(encoder))
 

@@ -95,9 +95,12 @@ def tensors_in(found: Parts) -> list[Any]:
 
 
 def tensor_of(buffer: Buffer) -> Any:
-    """The tensor behind a buffer that an operation allocated."""
+    """The tensor behind a buffer that an operation allocated, or behind some of its rows."""
     tensor = buffer.owner
-    if tuple(tensor.shape) != buffer.shape:
+    if (shape := tuple(tensor.shape)) != buffer.shape:
+        if math.prod(shape) != buffer.size:
+            first = (buffer.pointer - tensor.data_ptr()) // (math.prod(shape[1:]) * buffer.itemsize)
+            return tensor._slice(first, first + buffer.shape[0])
         tensor.get_tensor()._set_dims(list(buffer.shape))
     return tensor
 

@@ -7,19 +7,23 @@ import torch
 from bert_parity.encoders.compat.old_pickles import register_old_names
 from bert_parity.encoders.pytorch.captured_step import CapturedStep
 from bert_parity.encoders.pytorch.encoder import BertEncoder, BertLayer
+from bert_parity.encoders.pytorch.lamb import Lamb
 from bert_parity.encoders.pytorch.multihead import (
     EncdecMultiheadAttn,
     SelfMultiheadAttn,
     multi_head_attention,
 )
+from bert_parity.encoders.pytorch.pretraining import BertForPreTraining
 from bert_parity.fixtures.model.config import BertConfig
 
 __all__ = [
     "BertConfig",
     "BertEncoder",
+    "BertForPreTraining",
     "BertLayer",
     "CapturedStep",
     "EncdecMultiheadAttn",
+    "Lamb",
     "SelfMultiheadAttn",
     "fuse_hugging_face",
     "multi_head_attention",

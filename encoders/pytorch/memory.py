@@ -81,8 +81,11 @@ def tensors_in(found: Parts) -> list[torch.Tensor | None]:
 
 
 def tensor_of(buffer: Buffer) -> torch.Tensor:
-    """The tensor behind a buffer that an operation allocated."""
+    """The tensor behind a buffer that an operation allocated, or behind some of its rows."""
     tensor = buffer.owner
+    if tensor.shape != buffer.shape and tensor.numel() != buffer.size:
+        first = (buffer.pointer - tensor.data_ptr()) // buffer.itemsize
+        return tensor.view(-1)[first : first + buffer.size].view(buffer.shape)
     # In place, because autograd forbids writing to a view that a custom function returned.
     return tensor if tensor.shape == buffer.shape else tensor.resize_(buffer.shape)
 

@@ -49,3 +49,15 @@ class TokenIds:
     """Of the word, token type and position tables."""
     count_after: int | None = None
     """RoBERTa's default positions: this padding id, plus a running count of the words that are not it."""
+
+
+@dataclass(slots=True)
+class Labels:
+    """The right class for each row of some logits."""
+
+    values: Buffer
+    """int32 [rows]. A row with a negative one is ignored."""
+    count: int
+    """How many are not ignored."""
+    classes: int
+    """Any further columns of the logits are only there to fill a tile."""

@@ -15,6 +15,7 @@ from bert_parity.kernels.ops.linear import (
     linear_weight_gradients,
     rotary_linear,
 )
+from bert_parity.kernels.ops.loss import cross_entropy, cross_entropy_gradient
 from bert_parity.kernels.ops.norm import layer_norm, layer_norm_gradient
 from bert_parity.kernels.ops.packing import (
     copy_rows,
@@ -33,9 +34,11 @@ from bert_parity.kernels.ops.probabilities import (
 )
 from bert_parity.kernels.ops.rotary import plan_rotation
 from bert_parity.kernels.ops.strided import batched_product, copy_into
+from bert_parity.kernels.ops.weights import allocate_copies, lamb_step, refresh_copies
 
 __all__ = [
     "Dense",
+    "allocate_copies",
     "attend_to_memory",
     "attend_to_steps",
     "attention",
@@ -47,6 +50,8 @@ __all__ = [
     "copy_into",
     "copy_keep_bits",
     "copy_rows",
+    "cross_entropy",
+    "cross_entropy_gradient",
     "draw_keep_bits",
     "elementwise",
     "embed",
@@ -56,6 +61,7 @@ __all__ = [
     "hiding_mask",
     "index_mask",
     "index_tokens",
+    "lamb_step",
     "layer_norm",
     "layer_norm_gradient",
     "linear",
@@ -64,6 +70,7 @@ __all__ = [
     "linear_weight_gradients",
     "plan_rotation",
     "plan_sequences",
+    "refresh_copies",
     "rotary_linear",
     "set_position",
     "softmax_dropout",

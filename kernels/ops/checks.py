@@ -5,6 +5,7 @@ from __future__ import annotations
 from bert_parity.kernels.context import Context
 from bert_parity.kernels.core.buffer import FLOAT_DTYPES, Buffer
 from bert_parity.kernels.core.dropout import Dropout, threshold
+from bert_parity.kernels.core.float8 import WIDTH_MULTIPLE
 from bert_parity.kernels.core.positions import Rotation, turns_dtype
 from bert_parity.kernels.core.sequences import Sequences
 
@@ -44,6 +45,16 @@ def require(ctx: Context, name: str, buffer: Buffer | None, shape: tuple[int, ..
 def require_float(name: str, dtype: str) -> None:
     if dtype not in FLOAT_DTYPES:
         raise TypeError(f"{name} is {dtype}, expected one of {', '.join(FLOAT_DTYPES)}")
+
+
+def require_float8(ctx: Context, *widths: int) -> None:
+    if ctx.queue and not ctx.queue.hopper:
+        raise RuntimeError(
+            f"float8 needs the kernels of a Hopper card (sm_90), but this call runs on {ctx.backend}, "
+            f"on {ctx.queue.card.architecture}; use bfloat16"
+        )
+    if any(width % WIDTH_MULTIPLE for width in widths):
+        raise ValueError(f"float8 needs sizes that are multiples of {WIDTH_MULTIPLE}, not {list(widths)}")
 
 
 def require_matrix(ctx: Context, name: str, buffer: Buffer) -> tuple[int, int]:

@@ -89,6 +89,14 @@ def gpu_rig(request):
     yield from run_rig(request.param)
 
 
+@pytest.fixture(params=["numpy", CUDA[0]])
+def float8_rig(request):
+    for rig in run_rig(request.param):
+        if rig.on_gpu and not rig.ctx.queue.hopper:
+            pytest.skip("needs a Hopper card")
+        yield rig
+
+
 @pytest.fixture
 def open_rig():
     return run_rig

@@ -12,12 +12,14 @@ from bert_parity.kernels import context, ops
 from bert_parity.kernels.core.buffer import Buffer, split_heads
 from bert_parity.kernels.core.dropout import Dropout
 from bert_parity.kernels.core.epilogue import ACTIVATIONS
-from bert_parity.kernels.core.indices import TokenIds
+from bert_parity.kernels.core.indices import Labels, TokenIds
 from bert_parity.kernels.core.positions import RelativeBias
+from bert_parity.kernels.core.weights import GradientRule, LambCounters, LambSettings, LambTensor
 from bert_parity.kernels.cuda.gemm import cublas
 from bert_parity.kernels.cuda.launch import compiler, runtime, tensor_map
 from bert_parity.kernels.cuda.launch.jobs import jobs_struct
 from bert_parity.kernels.cuda.launch.structs import INT, POINTER, struct
+from bert_parity.kernels.ops.weights import Forms
 
 pytest.importorskip("cuda.bindings.nvrtc", reason="needs cuda-bindings and NVRTC")
 
@@ -122,7 +124,25 @@ def replacements(ctx):
     ops.attend_to_memory(ctx, rows, 2, nothing((1, 2, 2, 9, 128), "float16"), 0, nothing((2,), "int32"), 9)
 
 
+def pretraining(ctx):
+    """The loss, the copies of the weights and the optimiser."""
+    master, number, logits = (
+        nothing((64, 64), "float32"),
+        nothing((), "float32"),
+        nothing((8, 64), "bfloat16"),
+    )
+    labels = Labels(nothing((8,), "int32"), 8, 60)
+    ops.cross_entropy_gradient(
+        ctx, number, logits, labels, ops.cross_entropy(ctx, logits, labels).row_figures
+    )
+    (copy,) = ops.allocate_copies(ctx, [master], Forms("bfloat16", ctx.queue.hopper), kept=False).parts
+    ops.refresh_copies(ctx, [copy], kept=False)
+    tensor = LambTensor(copy, master, master, master, LambSettings(1, 0.9, 0.9, 0, 0))
+    ops.lamb_step(ctx, [tensor], LambCounters(number, number, number), GradientRule(1))
+
+
 def everything(ctx):
+    pretraining(ctx)
     replacements(ctx)
     families(ctx)
     train(ctx)
@@ -145,7 +165,9 @@ def everything(ctx):
 @pytest.mark.parametrize("architecture", SHARED_LIMITS)
 def test_every_kernel_compiles_and_the_main_ones_do_not_spill(kernels_of, architecture):
     kernels = kernels_of(architecture, everything)
-    main = {k.program for workload in (train, families) for k in kernels_of(architecture, workload)}
+    main = {
+        k.program for workload in (train, families, pretraining) for k in kernels_of(architecture, workload)
+    }
     for source in {kernel.program for kernel in kernels}:
         cubin, report = compiler.compile_program(source, architecture)
         for kernel in kernels:

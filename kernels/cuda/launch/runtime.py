@@ -223,12 +223,19 @@ class Queue:
         """Not inside the caller's own capture. The default stream is never captured."""
         return self.stream == 0 or not _cupy().cuda.runtime.streamIsCapturing(self.stream)
 
-    def copy(self, target: Buffer, source: Buffer) -> None:
-        """Copy between host and device in stream order, and wait for it."""
+    def copy(self, target: Buffer, source: Buffer, wait: bool = True) -> None:
+        """Copy between host and device in stream order."""
         cuda = _cupy().cuda
         if source.size:
             with on_device(self.device):
                 cuda.runtime.memcpyAsync(
                     target.pointer, source.pointer, source.span, _COPY_ANY_DIRECTION, self.stream
                 )
-                cuda.runtime.streamSynchronize(self.stream)
+                if wait:
+                    cuda.runtime.streamSynchronize(self.stream)
+
+    def clear(self, target: Buffer) -> None:
+        """Not a launch, so no script can hold it."""
+        if target.size:
+            with on_device(self.device):
+                _cupy().cuda.runtime.memsetAsync(target.pointer, 0, target.span, self.stream)

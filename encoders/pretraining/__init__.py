@@ -1,0 +1,1 @@
+"""MLPerf's pre-training model and its optimiser, written once for every framework."""

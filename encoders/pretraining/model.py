@@ -1,0 +1,148 @@
+"""One call of the pre-training model, from a padded batch to its loss.
+
+Each layer is an autograd node of its own, so that data parallelism sends its gradients while the earlier
+layers' are still being computed.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from bert_parity.encoders.core.operation import Bridge, Buffers, Tensor, checked_float
+from bert_parity.encoders.core.passes import Memory
+from bert_parity.encoders.layer.form import BERT_FORM
+from bert_parity.encoders.layer.fused_layer import EncoderLayer
+from bert_parity.encoders.layer.packing import Plan
+from bert_parity.encoders.model.embeddings import Embeddings
+from bert_parity.encoders.pretraining import parameters
+from bert_parity.encoders.pretraining.batch import PackedBatch, PaddedBatch, pack
+from bert_parity.encoders.pretraining.body import LayerOnCopies, TiedEmbeddings
+from bert_parity.encoders.pretraining.copies import KeptCopies
+from bert_parity.encoders.pretraining.heads import Heads, HeadWeights, Questions
+from bert_parity.kernels.context import Context
+from bert_parity.kernels.core.buffer import Buffer
+from bert_parity.kernels.core.indices import Labels
+
+_CLASS_MULTIPLE = 8  # Hopper's products take no other widths.
+
+
+def _both(*paths: str) -> list[str]:
+    return [f"{path}.{kind}" for path in paths for kind in ("weight", "bias")]
+
+
+_EMBEDDINGS = (
+    *(f"bert.embeddings.{name}_embeddings.weight" for name in ("word", "token_type", "position")),
+    *_both("bert.embeddings.LayerNorm"),
+)
+_HEADS = HeadWeights(
+    *_both("cls.predictions.transform.dense", "cls.predictions.transform.LayerNorm"),
+    *(parameters.WORDS, parameters.WORD_BIAS),
+    *_both("bert.pooler.dense", "cls.seq_relationship"),
+)
+
+
+def _layer_names(index: int) -> list[str]:
+    """In the order of `LayerOnCopies`."""
+    names = [f"{path}.{kind}" for kind in ("weight", "bias") for path in parameters.PROJECTIONS]
+    return [f"bert.encoder.layer.{index}.{name}" for name in (*names, *_both(*parameters.AFTER_PROJECTIONS))]
+
+
+class Options(NamedTuple):
+    dtype: str
+    dropout_key: int | None
+    recompute: bool
+
+
+class _Working(NamedTuple):
+    """The copies of the weights, and the masters and dtype that they were made for."""
+
+    made_for: tuple[Any, ...]
+    copies: KeptCopies
+    layers: list[Buffers]
+    heads: HeadWeights
+
+
+def _questions(ctx: Context, batch: PackedBatch, words: int) -> Questions:
+    sentences = batch.sentence_labels
+    return Questions(
+        ctx.upload(batch.predicted_rows),
+        Labels(ctx.upload(batch.word_labels), len(batch.word_labels), words),
+        Labels(ctx.upload(sentences), int((sentences >= 0).sum()), 2),
+    )
+
+
+class PreTraining:
+    """All of the model but its parameters, which a framework holds."""
+
+    def __init__(self, config: Any) -> None:
+        self.blueprint = parameters.blueprint_of(config)
+        self.config = self.blueprint.config
+        self.modules = parameters.modules_of(self.config)
+        self.shapes = {f"{x.path}.{kind}": shape for x in self.modules for kind, shape in x.shapes.items()}
+        self._layers = list(map(_layer_names, range(self.config.num_hidden_layers)))
+        self._working: _Working | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_working": None}
+
+    @property
+    def has_dropout(self) -> bool:
+        return bool(self.config.hidden_dropout_prob or self.config.attention_probs_dropout_prob)
+
+    def _refreshed(self, ctx: Context, masters: Mapping[str, Buffer], dtype: str) -> _Working:
+        made_for = dtype, *[(x.pointer, x.shape, x.dtype, x.device, x.strides) for x in masters.values()]
+        if self._working is None or self._working.made_for != made_for:
+            self._working = None  # Its memory goes first.
+            self._working = self._allocate(ctx, masters, dtype, made_for)
+        self._working.copies.refresh(ctx)
+        return self._working
+
+    def _allocate(
+        self, ctx: Context, masters: Mapping[str, Buffer], dtype: str, made_for: tuple[Any, ...]
+    ) -> _Working:
+        for name, master in masters.items():
+            if checked_float(ctx, name, master).shape != self.shapes[name]:
+                raise ValueError(
+                    f"{name} has shape {list(master.shape)}, not the config's {list(self.shapes[name])}"
+                )
+        copies, layers = KeptCopies(), []
+        for names in self._layers:
+            own = [masters[name] for name in names]
+            groups = own[:3], own[3:6], *([master] for master in own[6:])
+            layers.append([copies.rounded(ctx, group, dtype) for group in groups])
+        scoring = _HEADS.decoder_weight, _HEADS.decoder_bias, _HEADS.sentence_weight, _HEADS.sentence_bias
+        heads = [
+            copies.rounded(ctx, [masters[x]], dtype, _CLASS_MULTIPLE if x in scoring else 1) for x in _HEADS
+        ]
+        return _Working(made_for, copies, list(layers), HeadWeights(*heads))
+
+    def run(
+        self,
+        bridge: Bridge,
+        memory: Memory,
+        tensors: Mapping[str, Tensor],
+        given: PaddedBatch,
+        options: Options,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The loss, the masked-LM accuracy, and how many words were predicted."""
+        config, batch, (dtype, key, recompute) = self.config, pack(given, self.config), options
+        masters = dict(zip(tensors, memory.buffers_of(tensors.values()), strict=True))
+        ctx = memory.context_on(masters[parameters.WORDS].device)
+        working, questions = self._refreshed(ctx, masters, dtype), _questions(ctx, batch, config.vocab_size)
+        arrays = batch.lookups, batch.offsets, np.array(questions.words.count, np.int64)
+        lookups, offsets, count = (memory.tensor_of(ctx.upload(array)) for array in arrays)
+
+        (table,) = bridge.apply(Plan(), (lookups, offsets))
+        embeddings = Embeddings(config.layer_norm_eps, config.hidden_dropout_prob, config.pad_token_id)
+        inputs = lookups, table, *(tensors[name] for name in _EMBEDDINGS)
+        x, decoder_weight = bridge.apply(TiedEmbeddings(embeddings, dtype), inputs, key)
+        for index, (names, copies) in enumerate(zip(self._layers, working.layers, strict=True)):
+            layer = EncoderLayer.of(self.blueprint.layer_spec(index), BERT_FORM, dtype, recompute)
+            (x,) = bridge.apply(LayerOnCopies(layer, copies), (x, table, *map(tensors.get, names)), key)
+        weights = HeadWeights(*map(tensors.get, _HEADS))._replace(decoder_weight=decoder_weight)
+        heads = Heads(working.heads, questions, config.hidden_act, config.layer_norm_eps)
+        loss, accuracy = bridge.apply(heads, (x, table, *weights))
+        return loss, accuracy, count
