@@ -1,0 +1,52 @@
+"""Faults in rotations, windows, buckets, gates and norms, planted in ports of the families that have them."""
+
+from functools import cache
+
+import pytest
+from family_ports import FAULTS, UNLISTED, family_port
+from ports import LISTED
+
+from bert_parity.fixtures import generate_fixture
+from bert_parity.fixtures.scenarios.generate import PRESETS
+from bert_parity.parity import check
+from bert_parity.parity.diagnosis.faults import KNOWN
+
+
+@cache
+def narrow(family):
+    """A quarter of the width of the family's preset, and shorter."""
+    sizes = {"hidden_size": 32, "num_attention_heads": 2, "intermediate_size": 48, "local_attention": 8}
+    sizes.pop("local_attention") if family != "modernbert" else None
+    return generate_fixture(PRESETS[family].config().replace(**sizes), [20, 7, 13], seed=3)
+
+
+def findings(port, family):
+    report = check(port, fixture=narrow(family), device="cpu")
+    assert report.exit_status == 1, str(report)
+    return report.targets[0].findings
+
+
+def test_every_known_fault_is_planted_in_some_port():
+    planted = {cause for cause, _ in LISTED.values()} | {row[2] for row in FAULTS.values()}
+    assert planted == {cause for cause, known in KNOWN.items() if not known.needs_scenario}
+
+
+@pytest.mark.parametrize("family", ["modernbert", "nomic_bert", "mpnet"])
+def test_a_correct_port_passes(framework, family):
+    report = check(family_port(framework), fixture=narrow(family), device="cpu", scenarios="fixture,holes")
+    assert report.passed, str(report)
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_fault_is_caught_placed_and_named(framework, fault):
+    family, layer, cause, tensor, words = FAULTS[fault]
+    found = findings(family_port(framework, {layer: fault}), family)
+    assert [(item.key.layer, item.key.name, item.cause) for item in found] == [(layer, tensor, cause)]
+    assert words in found[0].detail and found[0].remedy
+
+
+@pytest.mark.parametrize("fault", UNLISTED)
+def test_an_unlisted_fault_is_placed_with_no_cause(fault):
+    family, layer = UNLISTED[fault]
+    found = findings(family_port("torch", {layer: fault}), family)
+    assert [(item.key.layer, item.cause) for item in found] == [(layer, None)]
