@@ -21,7 +21,7 @@ def narrow(family):
 
 
 def findings(port, family):
-    report = check(port, fixture=narrow(family), device="cpu")
+    report = check(port, fixture=narrow(family), device="cpu", forward_only=True)
     assert report.exit_status == 1, str(report)
     return report.targets[0].findings
 
