@@ -29,6 +29,7 @@ from bert_parity.parity.diagnosis.edits import LayerUnderTest
 from bert_parity.parity.diagnosis.evidence import Evidence, failing_in, few_sequences
 from bert_parity.parity.diagnosis.fault_search import UNEXPLAINED, FaultSearch, SearchState, non_finite
 from bert_parity.parity.diagnosis.faults import KNOWN
+from bert_parity.parity.diagnosis.position_faults import window_pattern
 from bert_parity.parity.diagnosis.stages import first_wrong_layer
 from bert_parity.parity.diagnosis.whole_model import explain_outer
 from bert_parity.parity.oracle.layer import standardise
@@ -93,6 +94,8 @@ class _Diagnosis:
             findings.append(self._between_layers(first))
         if len(findings) == 1:
             findings = [self._placed_by_stages(findings[0])]
+        for finding, cause in window_pattern(findings, self._oracle.fixture.architecture).items():
+            findings[findings.index(finding)] = replace(finding, cause=cause, remedy=KNOWN[cause].remedy)
         return sorted(dict.fromkeys(findings), key=lambda finding: finding.key.order)
 
     def _placed_by_stages(self, finding: Finding) -> Finding:

@@ -1,15 +1,17 @@
 """Known faults in what attention knows of positions: the rotation, the window and the relative bias."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
+from bert_parity.fixtures.model.architecture import Architecture
 from bert_parity.fixtures.model.precision import BFLOAT16, FLOAT16, Precision
 from bert_parity.parity.core.arrays import Array, round_to
+from bert_parity.parity.core.results import Finding
 from bert_parity.parity.diagnosis.edits import Edit, Fault, FittedFault, LayerUnderTest, in_weights, switched
 from bert_parity.parity.diagnosis.faulty_layer import FaultyLayer, Rotation
 from bert_parity.parity.oracle.arithmetic import Exact
@@ -206,8 +208,21 @@ def window_layers(under_test: LayerUnderTest) -> Iterator[Fault]:
         detail = f"{wrong}: this one has it, with its theta, and should be global"
         yield Fault(detail, _CONTEXT, edit, applies=_is_global)
         edit = _rebuilt(window=None, rotary_theta=model.rotary_theta)
-        detail = f"{wrong}: this one is global, in its theta too, and should have it"
+        detail = "This layer should have the sliding window, and is global, in its theta too"
         yield Fault(detail, _CONTEXT, edit, applies=_is_local)
+
+
+def window_pattern(findings: Sequence[Finding], model: Architecture) -> dict[Finding, str]:
+    """The cause of each layer's lost window, which one layer alone cannot tell.
+
+    It is missing if no layer has it. It is in the wrong layers if a global one has it.
+    """
+    local = model.local.layers if model.local else frozenset()
+    moved = [finding for finding in findings if finding.cause in ("window-missing", "window-layers")]
+    lost = [finding for finding in moved if finding.key.layer in local]
+    if len(lost) < len(moved):
+        return dict.fromkeys(lost, "window-layers")
+    return dict.fromkeys(lost, "window-missing") if {item.key.layer for item in lost} == local else {}
 
 
 def bias_buckets(under_test: LayerUnderTest) -> Iterator[Fault]:

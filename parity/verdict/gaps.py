@@ -30,6 +30,8 @@ def of_check(fixture: Fixture, settings: Settings, suite: Suite) -> list[str]:
         notes.append("the mask, since no sequence has padding; give sequences of different lengths")
     if longest < 2:
         notes.append("attention's scores, since no sequence has two tokens")
+    if (local := fixture.architecture.local) and local.layers and longest <= local.window + 1:
+        notes.append(f"the sliding window, since no sequence has over {local.window + 1} tokens")
     if blind := BLIND[settings.dtype]:
         notes.append(
             f"faults that hide in {settings.dtype}'s rounding: {', '.join(blind)}; use --dtype float32"

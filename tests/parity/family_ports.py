@@ -18,7 +18,7 @@ FAULTS = {
     "narrow-window": ("modernbert", 2, "window-size", CONTEXT, "off by one: each token sees 3 on each"),
     "lopsided-window": ("modernbert", 1, "window-size", CONTEXT, "4 before it and 5 after"),
     "local": ("modernbert", 3, "window-layers", CONTEXT, "should be global"),
-    "global": ("modernbert", 2, "window-layers", CONTEXT, "should have it"),
+    "global": ("modernbert", 2, "window-layers", CONTEXT, "should have the sliding window"),
     "gate-second": ("modernbert", 0, "gate-swapped", "ffn.activation", "halves are swapped"),
     "up-activated": ("nomic_bert", 1, "gate-swapped", "ffn.activation", "halves are swapped"),
     "first-norm": ("modernbert", 0, "norm-extra", "attention.input", "extra first norm"),

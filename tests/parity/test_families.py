@@ -148,3 +148,21 @@ def test_an_unknown_family_is_refused_by_name(tmp_path, model_type):
     for call in (checkpoint_fixture, partial(convert_checkpoint, destination=tmp_path / "copy")):
         with pytest.raises(InputError, match=f"'{model_type}' is not implemented.*--reference"):
             call(tmp_path)
+
+
+def test_modernbert_serves_as_a_reference_where_a_window_holds_only_padding(transformers):
+    model, fixture = (
+        transformers.AutoModel.from_config,
+        preset_fixture("modernbert", lengths=[24, 3], layers=2),
+    )
+    assert check(model, reference=model, fixture=fixture, device="cpu").passed
+
+
+def test_modernberts_missing_first_norm_is_named(transformers):
+    def build(config):
+        model = transformers.AutoModel.from_config(config)
+        model.embeddings.norm = pytest.importorskip("torch").nn.Identity()
+        return model
+
+    (finding,) = check(build, preset="modernbert", layers=2, device="cpu").targets[0].findings
+    assert (finding.key.name, finding.cause) == ("embeddings.output", "norm-missing")

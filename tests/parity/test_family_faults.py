@@ -50,3 +50,24 @@ def test_an_unlisted_fault_is_placed_with_no_cause(fault):
     family, layer = UNLISTED[fault]
     found = findings(family_port("torch", {layer: fault}), family)
     assert [(item.key.layer, item.cause) for item in found] == [(layer, None)]
+
+
+@pytest.mark.parametrize(
+    ("faults", "cause"),
+    [({1: "global", 2: "global"}, "window-missing"), ({0: "local", 2: "no-window"}, "window-layers")],
+)
+def test_the_layers_together_tell_a_missing_window_from_a_misplaced_one(faults, cause):
+    found = findings(family_port("torch", faults), "modernbert")
+    assert [(item.key.layer, item.cause) for item in found] == [(layer, cause) for layer in faults]
+
+
+def test_a_fault_of_every_local_layer_is_named_though_no_layer_is_called():
+    port = family_port("torch", dict.fromkeys(range(4), "narrow-window"), shows_layers=False)
+    found = findings(port, "modernbert")
+    assert [(item.key.layer, item.cause) for item in found] == [(1, "window-size"), (2, "window-size")]
+
+
+def test_a_pass_inside_the_window_says_so():
+    short = generate_fixture(narrow("modernbert").config, [5, 3])
+    report = check(family_port("torch", {1: "no-window"}), fixture=short, device="cpu", forward_only=True)
+    assert report.passed and "the sliding window, since no sequence has over 5 tokens" in str(report)
