@@ -20,6 +20,7 @@ from bert_parity.encoders.core.operation import (
     gradient_for,
 )
 from bert_parity.encoders.layer import packing, steps
+from bert_parity.encoders.layer.adapters import Adapters, AdapterSpec, bind_adapters
 from bert_parity.encoders.layer.form import BERT_FORM, LayerForm
 from bert_parity.encoders.layer.steps import Layer, LayerBatch, LayerSpec, LayerWeights
 from bert_parity.encoders.recording import is_recording, observer
@@ -40,13 +41,14 @@ class EncoderLayer(LayerSpec, Operation):
     """(x, sequence table, additive mask or None, *LayerWeights) -> the output, in the shape of `x`.
 
     If its form needs positions, two more inputs follow, of which either may be None: the relative bias's
-    table, and the origins of the rows, as in `Sequences`.
+    table, and the origins of the rows, as in `Sequences`. Last come the down and up weights of each adapter.
     """
 
     dtype: str = "float32"
     recompute: bool = False
     """Save the inputs alone, and run forward again in backward."""
     form: LayerForm = BERT_FORM
+    adapters: tuple[AdapterSpec, ...] = ()
 
     @staticmethod
     def of(spec: LayerSpec, form: LayerForm, dtype: str, recompute: bool = False) -> EncoderLayer:
@@ -56,10 +58,26 @@ class EncoderLayer(LayerSpec, Operation):
     def __post_init__(self) -> None:
         if type(self.form) is not LayerForm:  # It has come from JSON.
             vars(self)["form"] = LayerForm(*self.form)
+            vars(self)["adapters"] = tuple(AdapterSpec(*spec) for spec in self.adapters)
+
+    def _first_adapter(self, inputs: Buffers) -> int:
+        return len(inputs) - 2 * len(self.adapters)
+
+    def _adapters(self, call: Call, layer: Layer, inputs: Buffers, wanted: Wanted = ()) -> Adapters:
+        first = self._first_adapter(inputs)
+        bound = bind_adapters(call, self.index, layer.batch.sequences, self.adapters, inputs[first:])
+        return Adapters(call.ctx, bound, wanted[first:])
+
+    def _with_own_origins(self, inputs: Buffers) -> Buffers:
+        """Those past the packed rows are never read, and their number would tell two scripts apart."""
+        if self._first_adapter(inputs) <= _ORIGINS or inputs[_ORIGINS] is None:
+            return inputs
+        origins = narrow(inputs[_ORIGINS], 0, 0, math.prod(inputs[0].shape[:-1]))
+        return [*inputs[:_ORIGINS], origins, *inputs[_ORIGINS + 1 :]]
 
     def _prepare(self, call: Call, inputs: Buffers) -> tuple[Layer, Buffer]:
         ctx, dtype, (x, table, mask), given = call.ctx, self.dtype, inputs[:3], inputs[_WEIGHTS]
-        relative_bias, origins = inputs[_WEIGHTS.stop :] or (None, None)
+        relative_bias, origins = inputs[_WEIGHTS.stop : self._first_adapter(inputs)] or (None, None)
         if x.shape[-1:] != given[0].shape[-1:]:
             raise ValueError(f"hidden_states has shape {list(x.shape)}, expected [..., {given[0].shape[-1]}]")
         lengths = (x.shape[1], x.shape[1]) if len(x.shape) == 3 else None
@@ -96,13 +114,14 @@ class EncoderLayer(LayerSpec, Operation):
         )
 
     def forward(self, call: Call, inputs: Buffers) -> Sequence[Buffer]:
-        return self._repeat(call, call.save, EncoderLayer._forward, _with_own_origins(inputs))
+        return self._repeat(call, call.save, EncoderLayer._forward, self._with_own_origins(inputs))
 
     def _forward(self, call: Call, inputs: Buffers) -> Sequence[Buffer]:
         layer, x = self._prepare(call, inputs)
         observe = None if call.repeated else observer(call.ctx, self.index, "forward", layer.batch.sequences)
         save = call.save and not self.recompute
-        out, saved = steps.layer_forward(call.ctx, layer, x, save=save, observe=observe)
+        adapters = self._adapters(call, layer, inputs)
+        out, saved = steps.layer_forward(call.ctx, layer, x, save=save, observe=observe, adapters=adapters)
         return out.reshape(*inputs[0].shape), *saved
 
     def backward(
@@ -113,20 +132,24 @@ class EncoderLayer(LayerSpec, Operation):
                 call, buffers[: len(inputs)], buffers[len(inputs) : -1], buffers[-1], wanted
             )
 
-        return self._repeat(call, tuple(wanted), run, [*_with_own_origins(inputs), *saved, d_results[0]])
+        return self._repeat(call, tuple(wanted), run, [*self._with_own_origins(inputs), *saved, d_results[0]])
 
     def _backward(
         self, call: Call, inputs: Buffers, saved: Buffers, d_out: Buffer, wanted: Wanted
     ) -> Buffers:
         ctx = call.ctx
         layer, x = self._prepare(call, inputs)
+        adapters = self._adapters(call, layer, inputs, wanted)
         if self.recompute:
-            saved = steps.layer_forward(ctx, layer, x, save=True)[1]
+            saved = steps.layer_forward(ctx, layer, x, save=True, adapters=adapters)[1]
         d_out = as_rows(ctx, "the output's gradient", d_out, self.dtype)
         observe = observer(ctx, self.index, "backward", layer.batch.sequences)
-        found = steps.layer_backward(ctx, layer, x, saved, d_out, dtypes=wanted[_WEIGHTS], observe=observe)
+        found = steps.layer_backward(
+            ctx, layer, x, saved, d_out, dtypes=wanted[_WEIGHTS], observe=observe, adapters=adapters
+        )
         d_x = gradient_for(ctx, found.x, inputs[0].shape, wanted[0])
-        return (d_x, None, None, *found.weights, found.relative_bias, None)[: len(inputs)]
+        own = (d_x, None, None, *found.weights, found.relative_bias, None)[: self._first_adapter(inputs)]
+        return *own, *adapters.gradients
 
     def layouts(self, inputs: Sequence[Any], save: bool) -> Sequence[Layout]:
         shape = inputs[0].shape
@@ -145,10 +168,3 @@ _Pass = Callable[[Any, Call, Buffers], Buffers]
 @functools.cache
 def _as_first_layer(operation: EncoderLayer) -> EncoderLayer:
     return replace(operation, index=0)
-
-
-def _with_own_origins(inputs: Buffers) -> Buffers:
-    """Those past the packed rows are never read, and their number would tell two scripts apart."""
-    if len(inputs) <= _ORIGINS or inputs[_ORIGINS] is None:
-        return inputs
-    return [*inputs[:_ORIGINS], narrow(inputs[_ORIGINS], 0, 0, math.prod(inputs[0].shape[:-1]))]

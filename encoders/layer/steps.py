@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from bert_parity.encoders.layer.adapters import Adapters, zeros
 from bert_parity.encoders.layer.form import BERT_FORM, LayerForm
 from bert_parity.kernels import ops
 from bert_parity.kernels.context import Context
@@ -124,8 +125,10 @@ def _ignore(name: str, buffer: Buffer) -> None:
 class _Forward:
     """One forward pass. Unless it saves them, tensors die when the method that made them returns."""
 
-    def __init__(self, ctx: Context, layer: Layer, save: bool, observe: Observer | None) -> None:
-        self.ctx, self.layer, self.save, self.observer = ctx, layer, save, observe
+    def __init__(
+        self, ctx: Context, layer: Layer, adapters: Adapters, save: bool, observe: Observer | None
+    ) -> None:
+        self.ctx, self.layer, self.adapters, self.save, self.observer = ctx, layer, adapters, save, observe
         self.saved: dict[str, Buffer] = {}
 
     def keep(self, name: str, buffer: Buffer, shown_as: str | None = None) -> Buffer:
@@ -146,13 +149,14 @@ class _Forward:
         layer = self.layer
         weight, bias = getattr(layer.weights, f"{name}_weight"), getattr(layer.weights, f"{name}_bias")
         dropout, transposed = layer.dropout(dropout_site), layer.spec.transposed
+        x, weight = self.adapters.operands(name, x, weight)
         return ops.linear(self.ctx, x, weight, bias, transposed=transposed, dropout=dropout, residual=skip)[0]
 
     def qkv(self, x: Buffer) -> Buffer:
         ctx, (_, weights, _, form) = self.ctx, self.layer
         if form.attention_norm == "pre":
             x = self.norm("attention_norm", x, "attention.input")
-        inputs = x, weights.qkv_weight, weights.qkv_bias
+        inputs = *self.adapters.operands("qkv", x, weights.qkv_weight), weights.qkv_bias
         if (rotation := self.layer.rotation(ctx)) is None:
             return self.keep("qkv", ops.linear(ctx, *inputs)[0], "attention.qkv")
         if self.observer:  # It is shown as it is before the rotation, which the layer itself never stores.
@@ -181,8 +185,7 @@ class _Forward:
             x = self.norm("ffn_norm", x, "ffn.input")
         activation, preactivation = (ops.gated_linear if form.gated else ops.linear)(
             ctx,
-            x,
-            weights.ffn_in_weight,
+            *self.adapters.operands("ffn_in", x, weights.ffn_in_weight),
             weights.ffn_in_bias,
             activation=spec.activation,
             transposed=spec.transposed,
@@ -200,13 +203,19 @@ class _Forward:
 
 
 def layer_forward(
-    ctx: Context, layer: Layer, x: Buffer, *, save: bool, observe: Observer | None = None
+    ctx: Context,
+    layer: Layer,
+    x: Buffer,
+    *,
+    save: bool,
+    observe: Observer | None = None,
+    adapters: Adapters | None = None,
 ) -> tuple[Buffer, list[Buffer]]:
     """The layer's output for [rows, hidden] `x` and, if `save`, the tensors of `saved_layouts`.
 
     For backward, spare rows must be finite in `x`. They give zeros if the layer ends in a norm.
     """
-    forward = _Forward(ctx, layer, save, observe)
+    forward = _Forward(ctx, layer, adapters or Adapters(ctx), save, observe)
     out = forward.feed_forward(forward.attention(x))
     return out, [forward.saved[name] for name in _saved_names(layer.form)] if save else []
 
@@ -218,11 +227,12 @@ class _Backward:
         self,
         ctx: Context,
         layer: Layer,
+        adapters: Adapters,
         saved: Sequence[Buffer],
         dtypes: Sequence[str | None],
         observe: Observer,
     ):
-        self.ctx, self.layer, self.observe = ctx, layer, observe
+        self.ctx, self.layer, self.adapters, self.observe = ctx, layer, adapters, observe
         self.saved = dict(zip(_saved_names(layer.form), saved, strict=True))
         self.dtypes = dict(zip(LayerWeights._fields, dtypes, strict=True))
         self.gradients: dict[str, Buffer] = {}
@@ -234,6 +244,8 @@ class _Backward:
         for name, (d_out, x) in layers.items():
             dtypes = self.dtypes[f"{name}_weight"], self.dtypes[f"{name}_bias"]
             if any(dtypes):
+                if not dtypes[0]:  # A bias's gradient comes with a product, so make that a narrow one.
+                    x = zeros(self.ctx, (x.shape[0], 8), x.dtype)
                 wanted[name] = ops.Dense(d_out, x, self.layer.spec.transposed and name != "qkv", *dtypes)
         for name, pair in zip(wanted, ops.linear_weight_gradients(self.ctx, *wanted.values()), strict=True):
             self.gradients[f"{name}_weight"], self.gradients[f"{name}_bias"] = pair
@@ -266,25 +278,38 @@ class _Backward:
     ) -> Buffer:
         """The gradient of the block's input `x`, from that of its first product, whose weight is `weight`."""
         ctx, transposed = self.ctx, self.layer.spec.transposed and block == "ffn"
+        product = "ffn_in" if block == "ffn" else "qkv"
         if order != "pre":
-            return ops.linear_input_gradient(ctx, d_first, weight, transposed=transposed, residual=d_skip)
-        d_normalized = ops.linear_input_gradient(ctx, d_first, weight, transposed=transposed)
+            d_rest = self.adapters.backward(product, d_first, x, d_skip)
+            return ops.linear_input_gradient(ctx, d_first, weight, transposed=transposed, residual=d_rest)
+        d_rest = self.adapters.backward(product, d_first, self.saved[f"{block}_norm"])
+        d_normalized = ops.linear_input_gradient(ctx, d_first, weight, transposed=transposed, residual=d_rest)
         self.observe(f"{block}.input", d_normalized)
         return self.norm(f"{block}_norm", d_normalized, x, d_skip=d_skip)[0]
 
+    def preactivation(self, d_dense: Buffer) -> Buffer:
+        ctx, (spec, weights, _, form), at = self.ctx, self.layer, self.saved["preactivation"]
+        d_rest = self.adapters.backward("ffn_out", d_dense, self.saved["activation"])
+        if d_rest is None:
+            return (ops.gated_input_gradient if form.gated else ops.linear_input_gradient)(
+                ctx,
+                d_dense,
+                weights.ffn_out_weight,
+                activation=spec.activation,
+                preactivation=at,
+                transposed=spec.transposed,
+            )
+        d_activation = ops.linear_input_gradient(ctx, d_dense, weights.ffn_out_weight, residual=d_rest)
+        if form.gated:
+            return ops.gate_gradient(ctx, d_activation, spec.activation, at)
+        return ops.elementwise(ctx, d_activation, activation=spec.activation, derivative_at=at)
+
     def feed_forward(self, d_out: Buffer) -> Buffer:
-        saved, (spec, weights, _, form) = self.saved, self.layer
+        saved, (_, weights, _, form) = self.saved, self.layer
         self.observe("output", d_out)
         d_skip, d_dense = self.block_end("ffn", form.ffn_norm, d_out)
         self.observe("ffn.residual", d_skip)
-        d_preactivation = (ops.gated_input_gradient if form.gated else ops.linear_input_gradient)(
-            self.ctx,
-            d_dense,
-            weights.ffn_out_weight,
-            activation=spec.activation,
-            preactivation=saved["preactivation"],
-            transposed=spec.transposed,
-        )
+        d_preactivation = self.preactivation(d_dense)
         self.observe("ffn.preactivation", d_preactivation)
         x = saved["attention_norm" if form.attention_norm == "post" else "attention_residual"]
         self.dense(ffn_out=(d_dense, saved["activation"]), ffn_in=(d_preactivation, saved.get("ffn_norm", x)))
@@ -296,8 +321,9 @@ class _Backward:
             self.observe("attention.norm", d_out)
         d_skip, d_dense = self.block_end("attention", form.attention_norm, d_out)
         self.observe("attention.residual", d_skip)
+        d_rest = self.adapters.backward("attention_output", d_dense, saved["context"])
         d_context = ops.linear_input_gradient(
-            ctx, d_dense, weights.attention_output_weight, transposed=spec.transposed
+            ctx, d_dense, weights.attention_output_weight, transposed=spec.transposed, residual=d_rest
         )
         self.observe("attention.context", d_context)
         query, key, value = split_heads(saved["qkv"], spec.heads, 3)
@@ -338,13 +364,14 @@ def layer_backward(
     *,
     dtypes: Sequence[str | None],
     observe: Observer | None = None,
+    adapters: Adapters | None = None,
 ) -> LayerGradients:
     """No argument is written to.
 
     `dtypes` gives each weight gradient's dtype, such as float32 for master weights, or None for a frozen or
     absent weight, whose gradient is then None.
     """
-    backward = _Backward(ctx, layer, saved, dtypes, observe or _ignore)
+    backward = _Backward(ctx, layer, adapters or Adapters(ctx), saved, dtypes, observe or _ignore)
     with ctx.summing_last():
         d_x = backward.attention(backward.feed_forward(d_out), x)
     d_weights = [backward.gradients[name] if dtype else None for name, dtype in backward.dtypes.items()]

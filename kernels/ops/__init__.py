@@ -7,6 +7,7 @@ from bert_parity.kernels.ops.embedding import embed, index_tokens, sum_by_id
 from bert_parity.kernels.ops.linear import (
     Dense,
     elementwise,
+    gate_gradient,
     gated_input_gradient,
     gated_linear,
     linear,
@@ -55,6 +56,7 @@ __all__ = [
     "draw_keep_bits",
     "elementwise",
     "embed",
+    "gate_gradient",
     "gated_input_gradient",
     "gated_linear",
     "gather_rows",

@@ -148,6 +148,16 @@ def gated_input_gradient(
     return out
 
 
+def gate_gradient(ctx: Context, d_gated: Buffer, activation: str, preactivation: Buffer) -> Buffer:
+    """The epilogue of `gated_input_gradient` alone."""
+    rows, columns = require_matrix(ctx, "the gradient", d_gated)
+    out = ctx.empty((rows, 2 * columns), d_gated.dtype)
+    epilogue = replace(_epilogue(ctx, out, activation, preactivation, None, None), gated=True)
+    if rows:
+        ctx.run(cpu.elementwise, paired.gate, d_gated, epilogue, out=out)
+    return out
+
+
 class Dense(NamedTuple):
     """A layer whose weight and bias need gradients, which are rounded once to these dtypes (default: x's)."""
 

@@ -7,6 +7,8 @@ from functools import partial
 import numpy as np
 import pytest
 
+from bert_parity.encoders.core.operation import Call
+from bert_parity.encoders.layer.adapters import Adapters, AdapterSpec, bind_adapters
 from bert_parity.encoders.layer.form import LayerForm
 from bert_parity.encoders.layer.steps import (
     Layer,
@@ -66,6 +68,20 @@ def step_with_every_option(ctx, buffers):
         found = layer_backward(ctx, layer, x, saved, d_out, dtypes=["float16", None] * 6)
         results += filter(None, [out, found.x, *found.weights, found.relative_bias])
     return results
+
+
+def step_with_adapters(ctx, buffers):
+    """Of rank 8 on the value, and of rank 3, which is padded, on the last product."""
+    *weights, x, d_out, offsets = buffers
+    sequences, random = ops.plan_sequences(ctx, offsets, x.shape[0]), np.random.default_rng(2)
+    shapes = (8, 256), (256, 8), (3, 1024), (256, 3)
+    tensors = [ctx.upload(random.normal(0, 0.05, shape).astype(np.float16)) for shape in shapes]
+    specs = AdapterSpec("qkv", 512, 2.0, 0.1), AdapterSpec("ffn_out", 0, 0.5, 0.0)
+    adapters = Adapters(ctx, bind_adapters(Call(ctx, 11), 0, sequences, specs, tensors), ["float16"] * 4)
+    layer = Layer(SPEC, LayerWeights(*weights), LayerBatch(sequences, 11))
+    out, saved = layer_forward(ctx, layer, x, save=True, adapters=adapters)
+    found = layer_backward(ctx, layer, x, saved, d_out, dtypes=[None] * 12, adapters=adapters)
+    return [out, found.x, *adapters.gradients]
 
 
 def joined(cupy, results):
@@ -154,7 +170,7 @@ def schedule_by(tilings, *problem):
 
 
 @pytest.mark.parametrize("lengths", [[70, 0, 3], [300, 0, 129, *[33] * 31]])
-@pytest.mark.parametrize("run", [step, step_with_every_option])
+@pytest.mark.parametrize("run", [step, step_with_every_option, step_with_adapters])
 def test_a_small_step_for_the_sanitizer(gpu_rig, lengths, run, monkeypatch):
     """Small enough for compute-sanitizer. The longer batch takes the fused attention backward."""
     cupy, arrays = gpu_rig.xp, draw_layer(lengths)

@@ -15,10 +15,11 @@ from torch import nn
 from transformers import modeling_utils
 
 from bert_parity.encoders.compat.mlperf import projections_together
+from bert_parity.encoders.layer.adapters import AdapterSpec
 from bert_parity.encoders.layer.fused_layer import EncoderLayer
 from bert_parity.encoders.layer.steps import LayerSpec
 from bert_parity.encoders.model.body import SEPARATE_QKV, Step
-from bert_parity.encoders.pytorch.huggingface import stock
+from bert_parity.encoders.pytorch.huggingface import lora, stock
 from bert_parity.encoders.pytorch.huggingface.families import FAMILIES
 from bert_parity.encoders.pytorch.huggingface.snapshot import Reader
 from bert_parity.kernels.ops.attention import MAX_HEAD_SIZE
@@ -42,6 +43,17 @@ _LAYER_PARTS = {
     "output.dropout": "Dropout",
     "output.LayerNorm": "LayerNorm",
 }
+
+# The product that each of those linear layers is, or the third of it.
+_PRODUCTS = {
+    "attention.self.query": ("qkv", 0),
+    "attention.self.key": ("qkv", 1),
+    "attention.self.value": ("qkv", 2),
+    "attention.output.dense": ("attention_output", 0),
+    "intermediate.dense": ("ffn_in", 0),
+    "output.dense": ("ffn_out", 0),
+}
+_OTHER_PARTS = {path: role for path, role in _LAYER_PARTS.items() if path not in _PRODUCTS}
 
 _ACTIVATIONS = {
     **dict.fromkeys(("GELU", "GELUActivation"), "gelu_erf"),
@@ -92,18 +104,21 @@ class StockLayer(NamedTuple):
     spec: LayerSpec
     """With index 0. The rate of a dropout module that is not training is 0."""
     weights: Weights
-    """In the order of `SEPARATE_QKV`."""
+    """In the order of `SEPARATE_QKV`, and then those of the adapters."""
     attention: str
     """The name of stock's attention function, which decides the form of its masks."""
+    adapters: tuple[AdapterSpec, ...] = ()
 
     @property
     def drops(self) -> bool:
-        return bool(self.spec.hidden_dropout or self.spec.attention_dropout)
+        rates = self.spec.hidden_dropout, self.spec.attention_dropout
+        return any([*rates, *[adapter.dropout for adapter in self.adapters]])
 
     def step(self, position: int, dtype: str) -> Step:
         spec = self.spec
         settings = spec.heads, spec.activation, spec.eps, spec.hidden_dropout, spec.attention_dropout
-        return Step(EncoderLayer(position, *settings, False, dtype), SEPARATE_QKV, training=True)
+        operation = EncoderLayer(position, *settings, False, dtype, adapters=self.adapters)
+        return Step(operation, SEPARATE_QKV + (1, 1) * len(self.adapters), training=True)
 
 
 class StockEncoder(NamedTuple):
@@ -197,9 +212,18 @@ def inspect_layer(reader: Reader, layer: Any) -> StockLayer | str:
     """A layer of our class, or the obstacle, which starts with a path inside the layer."""
     if obstacle := stock.code_obstacle(reader, layer) or stock.functional_obstacle(reader):
         return f"forward {obstacle}"
-    parts = stock_parts(reader, layer, _LAYER_PARTS)
+    parts = stock_parts(reader, layer, _OTHER_PARTS)
     if isinstance(parts, str):
         return parts
+    adapters: list[lora.Adapter] = []
+    for path, (product, third) in _PRODUCTS.items():
+        parent, _, name = path.rpartition(".")
+        column = third and third * parts["attention.self.query"].out_features
+        linear = lora.linear_of(reader, child(reader, parts[parent], name), product, column)
+        if isinstance(linear, str):
+            return f"{path} {linear}"
+        parts[path] = linear.base
+        adapters += linear.adapters
     activation = _activation(reader, child(reader, parts["intermediate"], "intermediate_act_fn"))
     if activation is None:
         return "intermediate.intermediate_act_fn is not a stock GELU, ReLU or swish without hooks"
@@ -221,8 +245,12 @@ def inspect_layer(reader: Reader, layer: Any) -> StockLayer | str:
         if role in ("Linear", "LayerNorm"):
             weights.add(parts[path], "weight", "bias")
     weights = Weights(projections_together(weights.tables), projections_together(weights.names))
+    for adapter in adapters:
+        weights.add(adapter.down, "weight")
+        weights.add(adapter.up, "weight")
     heads = attention.query.out_features // attention.attention_head_size
-    return StockLayer(LayerSpec(0, heads, activation, eps, hidden_rate, attention_rate), weights, name)
+    spec = LayerSpec(0, heads, activation, eps, hidden_rate, attention_rate)
+    return StockLayer(spec, weights, name, tuple([adapter.spec for adapter in adapters]))
 
 
 def _unwrapped(reader: Reader, module: Any) -> list[Any]:

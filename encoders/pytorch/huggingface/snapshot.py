@@ -7,6 +7,7 @@ those with the present runs no Python loop.
 
 from __future__ import annotations
 
+import copy
 import weakref
 from collections.abc import Callable
 from itertools import chain
@@ -37,6 +38,9 @@ class Reader:
     def depend_on_entry(self, table: dict[str, Any], key: str) -> None:
         """Depend on what the table holds under this key, or on its holding nothing."""
 
+    def depend_on_contents(self, container: Any) -> None:
+        """Depend on all that a list or a dict holds."""
+
     def depend_on_code(self, owner: Any, names: tuple[str, ...]) -> None:
         """Depend on these functions of a class or a Python module."""
 
@@ -53,6 +57,7 @@ class Snapshot(Reader):
         self._root_keys: list[str] = ["_modules", *HOOK_TABLES]
         self._modules: list[nn.Module] = []
         self._entries: dict[tuple[int, str], dict[str, Any]] = {}
+        self._containers: list[Any] = []
         self._code_owners: list[Any] = []
         self._code_names: list[str] = []
         self._verdicts: dict[type, str | None] = {}
@@ -72,6 +77,9 @@ class Snapshot(Reader):
 
     def depend_on_entry(self, table: dict[str, Any], key: str) -> None:
         self._entries[id(table), key] = table
+
+    def depend_on_contents(self, container: Any) -> None:
+        self._containers.append(container)
 
     def depend_on_code(self, owner: Any, names: tuple[str, ...]) -> None:
         if owner not in self._code_owners:
@@ -95,7 +103,11 @@ class Snapshot(Reader):
         self._filled = [
             table for table in (*hook_tables, root._modules, *(m._modules for m in self._modules)) if table
         ]
-        self._copies = [dict(table) for table in self._filled]
+        self._copies: list[Any] = [
+            *(dict(table) for table in self._filled),
+            *map(copy.copy, self._containers),
+        ]
+        self._filled += self._containers
         self._state = self._current_state(root)
 
     def _current_hook_tables(self) -> list[dict[int, Any]]:

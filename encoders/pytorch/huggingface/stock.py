@@ -209,8 +209,10 @@ def foreign_hooks(module: nn.Module, tables: tuple[str, ...] = HOOK_TABLES) -> l
 
 def skipping_obstacle(reader: Reader, module: Any, role: str) -> str | None:
     """Why the kernels cannot do this module's work without calling it."""
-    if obstacle := module_obstacle(reader, module, role):
-        return obstacle
+    return module_obstacle(reader, module, role) or hook_obstacle(reader, module)
+
+
+def hook_obstacle(reader: Reader, module: Any) -> str | None:
     if foreign_hooks(module) or is_sharded(module):
         return "has a hook"
     hook = device_hook(reader, module)

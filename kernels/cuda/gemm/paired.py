@@ -24,7 +24,7 @@ _GATE = struct("Parameters", **fields_of(POINTER, "preactivation", "d_gated", "o
 _HEAD_SIZES_IN_A_TILE = (16, 32, 64)  # Their halves are whole chunks, and they divide every tile's width.
 
 
-def _gate(queue: Queue, products: Buffer, epilogue: Epilogue, out: Buffer) -> None:
+def gate(queue: Queue, products: Buffer, epilogue: Epilogue, *, out: Buffer) -> None:
     preactivation = epilogue.derivative_at or products
     rows, columns = out.shape[0], preactivation.shape[1] // 2
     macros = element_macros(out.dtype, columns % CHUNK == 0) | epilogue_macros(epilogue)
@@ -60,4 +60,4 @@ def product(
         size = rotation.head_size
         rotate(queue, Heads(out, epilogue.rotated_columns // size, size, 0, size), rotation)
     else:
-        _gate(queue, products, epilogue, out)
+        gate(queue, products, epilogue, out=out)

@@ -22,6 +22,14 @@ def build(device, family="Bert", head="ForSequenceClassification", rate=0.1):
     return getattr(transformers, family + head)(config).to(device)
 
 
+def with_lora(model, **options):
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(
+        task_type="SEQ_CLS", target_modules="all-linear", init_lora_weights=False, **options
+    )
+    return peft.get_peft_model(model, config)
+
+
 def batch(device, seed, length=None, labelled=True):
     random = torch.Generator().manual_seed(seed)
     length = length or 9 + seed % 7
@@ -33,10 +41,10 @@ def batch(device, seed, length=None, labelled=True):
     }
 
 
-def train(model, device, dtype=None):
+def train(model, device, dtype=None, learning_rate=0.01):
     """The logits of steps that each sum two batches' losses, and the last gradients."""
     torch.manual_seed(1)
-    optimizer, logits = torch.optim.SGD(model.parameters(), 0.01), []
+    optimizer, logits = torch.optim.SGD(model.parameters(), learning_rate), []
     for step in range(4):
         optimizer.zero_grad()
         with torch.autocast(device, dtype, enabled=dtype is not None):
@@ -120,3 +128,26 @@ def test_a_captured_step_trains_as_the_eager_one(same):
         run = wrap(step)
         results.append([run(**batch("cuda", seed, length=40)) for seed in range(8)] + [*model.parameters()])
     same(*results)
+
+
+@pytest.mark.parametrize(("rank", "dtype"), [(4, None), (8, torch.bfloat16), (16, torch.float16)])
+def test_lora_is_the_same_without_replay(device, same, passes_run, rank, dtype):
+    if dtype and device == "cpu":
+        pytest.skip("only a real card repeats its roundings")
+    model = fuse_hugging_face(with_lora(build(device), r=rank, lora_dropout=0.1))
+    found = train(copy.deepcopy(model), device, dtype)
+    with use_replay(False):
+        same(found, train(model, device, dtype))
+    assert len(passes_run) == 16
+
+
+@pytest.mark.parametrize("dtype", [None, torch.bfloat16, torch.float16])
+def test_replayed_lora_gives_stock_s_gradients(device, close, dtype):
+    if dtype and device == "cpu":
+        pytest.skip("the products that differ by dtype are the card's")
+    stock = with_lora(build(device, rate=0.0), r=8)
+    found = train(fuse_hugging_face(copy.deepcopy(stock)), device, dtype, learning_rate=0)
+    for ours, theirs in zip(found, train(stock, device, learning_rate=0), strict=True):
+        assert (ours is None) == (theirs is None)
+        if ours is not None:
+            close(ours, theirs, str(dtype or "float32").removeprefix("torch."))

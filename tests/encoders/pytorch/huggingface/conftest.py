@@ -90,7 +90,7 @@ def same_gradients(close):
         for (name, ours), theirs in zip(fused.named_parameters(), stock.parameters(), strict=True):
             if theirs.grad is None or not theirs.grad.any():
                 assert ours.grad is None or not ours.grad.any(), name
-            elif not name.endswith("key.bias"):  # zero in theory, so only noise is left to compare
+            elif not name.endswith(("key.bias", "key.base_layer.bias")):  # zero in theory, so only noise
                 close(ours.grad, theirs.grad)
 
     return check
