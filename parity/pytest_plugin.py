@@ -1,4 +1,4 @@
-"""One test for each layer and tensor of a model:
+"""One test for each layer and tensor of a model, and for each scenario:
 
     @pytest.mark.parity(target="port.py:build", dtype="float32")
     def test_port(parity_case):
@@ -16,7 +16,7 @@ import pytest
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
-        "markers", "parity(target, **options): a case for each layer and tensor, as parity_case"
+        "markers", "parity(target, **options): a case for each tensor and scenario, as parity_case"
     )
 
 

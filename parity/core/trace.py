@@ -6,6 +6,7 @@ import math
 import os
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field, fields
+from functools import lru_cache
 from typing import Any, Protocol
 
 import h5py
@@ -13,7 +14,13 @@ import numpy as np
 
 from bert_parity.fixtures.core.errors import InputError, first_line
 from bert_parity.fixtures.core.memory import require_memory
-from bert_parity.fixtures.formats.safe_hdf5 import check_format, open_hdf5, text_attribute
+from bert_parity.fixtures.formats.safe_hdf5 import (
+    check_format,
+    dataset_of,
+    open_hdf5,
+    read_numbers,
+    text_attribute,
+)
 from bert_parity.fixtures.model.precision import BFLOAT16
 from bert_parity.parity.core.arrays import Array
 from bert_parity.parity.core.tensors import BACKWARD, FORWARD, Key
@@ -100,12 +107,16 @@ class Tensors(Protocol):
 
 
 class TraceWriter:
-    """Stores each tensor as it arrives, so that none waits in memory."""
+    """Stores each tensor as it arrives, so that none waits in memory.
+
+    A scenario's samples of gradients are small and many, and HDF5 is slow to make a dataset. They share one.
+    """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._file = h5py.File(path, "w")
         self._file.create_group("tensors")
         self.written: set[tuple[str, Key]] = set()
+        self._samples: dict[str, dict[Key, np.ndarray]] = {}
 
     def write(self, case: str, key: Key, array: np.ndarray) -> None:
         self.discard(case, key)
@@ -117,9 +128,16 @@ class TraceWriter:
         array = np.asarray(self._file[_path(case, key)][()])
         return array.view(BFLOAT16.stored) if array.dtype == np.uint16 else array
 
+    def write_sample(self, case: str, key: Key, gradient: np.ndarray) -> None:
+        self.discard(case, key)
+        wide = np.float64 if gradient.dtype == np.float64 else np.float32
+        self._samples.setdefault(case, {})[key] = sample_of(gradient).astype(wide)
+        self.written.add((case, key))
+
     def discard(self, case: str, key: Key) -> None:
         if (case, key) in self.written:
-            del self._file[_path(case, key)]
+            if self._samples.get(case, {}).pop(key, None) is None:
+                del self._file[_path(case, key)]
             self.written.remove((case, key))
 
     def copy(self, case: str, source: Key, destination: Key) -> None:
@@ -128,6 +146,12 @@ class TraceWriter:
 
     def finish(self, header: Header) -> None:
         """Only this makes the file a trace, so a half-written one is never taken for whole."""
+        for case, samples in self._samples.items():
+            index = [[*key, array.shape] for key, array in samples.items()]
+            self._file[f"samples/{case}/index"] = np.frombuffer(json.dumps(index).encode(), np.uint8)
+            self._file[f"samples/{case}/values"] = np.concatenate(
+                [np.empty(0, np.float32), *(array.reshape(-1) for array in samples.values())]
+            )
         self._file.attrs.update(
             format=FORMAT, version=VERSION, header=json.dumps(asdict(header)), tensors=len(self.written)
         )
@@ -144,16 +168,22 @@ class Trace:
         with open_hdf5(path) as file:
             check_format(file, FORMAT, VERSION)
             self.header = _parse_header(text_attribute(file, "header"), path)
-            self._keys = _index(file)
+            self._keys, self._samples = _index(file), _sample_index(file)
+            for case, key in self._samples:
+                self._keys.setdefault(case, set()).add(key)
             if sum(map(len, self._keys.values())) != file.attrs["tensors"]:
                 raise InputError(f"{path}: some of its tensors are missing. Record it again.")
         self._file = h5py.File(path, "r")
+        self._values = lru_cache(1)(lambda case: read_numbers(self._file, f"samples/{case}/values"))
 
     def keys(self, case: str) -> set[Key]:
         return self._keys.get(case, set())
 
     def read(self, case: str, key: Key) -> np.ndarray:
         try:
+            if place := self._samples.get((case, key)):
+                start, shape = place
+                return self._values(case)[start : start + math.prod(shape)].reshape(shape)
             dataset = self._file[_path(case, key)]
             if dataset.size > 2**24:
                 require_memory(dataset.nbytes, f"{self.path}: {key}")
@@ -223,6 +253,19 @@ def _index(file: h5py.File) -> dict[str, set[Key]]:
         if len(parts) == 4 and parts[1].removeprefix("-").isdecimal() and parts[2] in (FORWARD, BACKWARD):
             keys.setdefault(parts[0], set()).add(Key(int(parts[1]), parts[2], parts[3]))
     return keys
+
+
+def _sample_index(file: h5py.File) -> dict[tuple[str, Key], tuple[int, list[int]]]:
+    """Where each sample starts among its scenario's values, and its shape."""
+    places = {}
+    for case, group in file.get("samples", {}).items():
+        start = 0
+        for layer, direction, name, shape in json.loads(read_numbers(group, "index").tobytes()):
+            places[case, Key(int(layer), str(direction), str(name))] = start, shape
+            start += math.prod(shape)
+        if dataset_of(group, "values").shape != (start,):
+            raise ValueError(f"the samples of {case} do not match their index")
+    return places
 
 
 def _check_types(found: object, example: object) -> None:

@@ -7,7 +7,7 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from bert_parity.fixtures.core.errors import InputError
+from bert_parity.fixtures.core.errors import InputError, some_of
 from bert_parity.fixtures.scenarios.call import PLAIN
 from bert_parity.fixtures.scenarios.fixture import Fixture
 from bert_parity.fixtures.scenarios.plans import OWN
@@ -135,6 +135,9 @@ class EncoderWorkload(Workload[FixtureSummary]):
                 self._slack[name] = self._accepted_error(traces[name]) if result.status == PASSED else 1.0
                 found = [loosened(item, self._slack[name]) for item in found]
             add_results(result, found, suite)
+            recorded = {item.name for other in (self._suites or {}).values() for item in other.scenarios}
+            if lacking := sorted(recorded - {item.name for item in suite.scenarios}):
+                result.not_checked.append(f"scenarios that its trace lacks: {some_of(lacking, 6)}")
 
     def _accepted_error(self, trace: Tensors) -> float:
         """The factor on the scenarios' allowances, for a model that passed only by the user's tolerance."""
@@ -192,7 +195,7 @@ class EncoderWorkload(Workload[FixtureSummary]):
                 scenario, outcome.failures, trace.header, alone, suite.model
             )
         elif self._live:
-            result.smallest = failures.unshrunk(fixture, "it fails only after the scenarios before it")
+            result.smallest = failures.unshrunk(fixture, "it shows only after the batches before it")
 
     def _explain_from_results(
         self, result: TargetResult, trace: Tensors, scenario: Scenario, outcome: ScenarioResult

@@ -19,7 +19,7 @@ from bert_parity.parity.runners.framework import Framework, Module, Tensor
 from bert_parity.parity.runners.observer import Observer
 from bert_parity.parity.runners.rows import Arrangements
 from bert_parity.parity.runners.run import Run
-from bert_parity.parity.runners.spec import CannotRun, Job, Target
+from bert_parity.parity.runners.spec import CannotRun, Job, Target, WrongShape
 from bert_parity.parity.runners.weights import LoadingRunner
 from bert_parity.parity.runners.whole import WholeModel
 
@@ -45,6 +45,7 @@ class ModuleRunner(LoadingRunner):
         self.fused = is_fused(framework, module)
         self.takes_feeds = not self.fused
         self._has_run = False
+        self._rank = 0  # Of its first output.
         self.uncertain: set[str] = set()
         self.embedded: dict[str, bool] = {}
         self.not_checked: list[str] = []
@@ -136,6 +137,12 @@ class ModuleRunner(LoadingRunner):
         with self._observed(run, observer):
             output = self.forward(run, given)
         array = framework.array(output)
+        # With one sequence or one token, an axis that was squeezed away looks like packed rows.
+        self._rank = self._rank or array.ndim
+        if array.ndim < self._rank and 1 in mask.shape:
+            raise WrongShape(
+                f"The model returned a tensor of shape {list(array.shape)}. Keep axes of size 1."
+            )
         arrangement = Arrangements(mask).of(array.shape)
         assert arrangement is not None
         rows = arrangement.real(array)

@@ -9,7 +9,7 @@ from bert_parity.fixtures.scenarios.fixture import Fixture
 from bert_parity.fixtures.scenarios.scenario import Scenario
 from bert_parity.parity.core.arrays import cast
 from bert_parity.parity.core.tensors import BACKWARD, QKV, Key
-from bert_parity.parity.core.trace import Trace, TraceWriter, sample_of
+from bert_parity.parity.core.trace import Trace, TraceWriter
 from bert_parity.parity.runners.spec import Job
 
 
@@ -53,7 +53,7 @@ class Run:
     def put(self, key: Key, rows: np.ndarray) -> None:
         if self.case:
             sampled = key.direction == BACKWARD and key.is_parameter and not self.scenario.observed
-            self.writer.write(self.case, key, sample_of(rows) if sampled else rows)
+            (self.writer.write_sample if sampled else self.writer.write)(self.case, key, rows)
 
     def discard(self, key: Key) -> None:
         if self.case:

@@ -23,7 +23,9 @@ def fused(framework):
 
 
 @pytest.mark.paddle
-@pytest.mark.parity(*FUSED, "torch-stock", "paddle-stock", device="cpu")
+@pytest.mark.parity(
+    *FUSED, "torch-stock", "paddle-stock", device="cpu", scenarios="left-padding,two-forwards"
+)
 def test_layer_by_layer(parity_case):
     parity_case.check()
 

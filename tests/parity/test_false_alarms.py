@@ -1,4 +1,7 @@
-"""Correct encoders over many seeds. PARITY_SEEDS=100 gives the figures in docs/tolerances.md."""
+"""Correct encoders over many seeds.
+
+PARITY_SEEDS=100 adds the scenarios, and gives the figures in docs/tolerances.md.
+"""
 
 import os
 from dataclasses import replace
@@ -14,6 +17,8 @@ from bert_parity.parity.pipeline import encoder
 
 SEEDS = range(int(os.environ.get("PARITY_SEEDS", "1")))
 PARTS = min(5, len(SEEDS))  # Separate tests, to spread over pytest-xdist's workers.
+
+pytestmark = [pytest.mark.suite] if len(SEEDS) > 1 else []
 
 
 def torch_models():

@@ -85,7 +85,8 @@ def test_the_plugin_gives_a_case_for_each_layer_and_tensor(tmp_path):
     (tmp_path / "port.py").write_text(Path(__file__).with_name("ports.py").read_text())
     (tmp_path / "test_port.py").write_text(
         "import pytest\n\n"
-        '@pytest.mark.parity(target="port.py:relu_in_layer_1", layers=2, device="cpu", forward_only=True)\n'
+        '@pytest.mark.parity(target="port.py:relu_in_layer_1", layers=2, device="cpu", forward_only=True,\n'
+        '    scenarios="holes,largest-id")\n'
         "def test_port(parity_case):\n"
         "    parity_case.check()\n"
     )
@@ -98,4 +99,5 @@ def test_the_plugin_gives_a_case_for_each_layer_and_tensor(tmp_path):
     assert (
         "[layer1-forward-ffn.preactivation] PASSED" in out and "[layer1-forward-ffn.activation] FAILED" in out
     )
-    assert "4 failed, 17 passed" in out and "Cause: activation (layer 1, ffn.activation, forward)" in out
+    assert "[scenario-holes] FAILED" in out and "[scenario-largest-id] SKIPPED" in out
+    assert "5 failed, 17 passed" in out and "Cause: activation (layer 1, ffn.activation, forward)" in out

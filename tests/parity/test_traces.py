@@ -19,6 +19,8 @@ VERSION_1 = Path(__file__).parent / "data" / "trace-v1.h5"
 VERSION_1_WHOLE = VERSION_1.with_name("trace-v1-whole.h5")
 # With the gradients of its embeddings and pooler, whose upstream gradients are derived again too.
 VERSION_1_WHOLE_GRADIENTS = VERSION_1.with_name("trace-v1-whole-gradients.h5")
+# From ports.py:correct on VERSION_1's fixture, with a few scenarios. Never make it again either.
+VERSION_2 = VERSION_1.with_name("trace-v2.h5")
 
 
 @pytest.fixture
@@ -45,6 +47,30 @@ def test_a_version_1_trace_of_a_whole_model_opens_and_passes(cli):
     run = cli("compare", VERSION_1_WHOLE_GRADIENTS, "--json", "result.json")
     assert run.status == 0
     assert {item["tensor"] for item in run.data["targets"][0]["comparisons"]} >= set(OUTER_GRADIENTS)
+
+
+def test_a_version_2_trace_has_scenarios_and_is_compared_with_version_1(cli):
+    run = cli("compare", VERSION_1, VERSION_2, "--json", "result.json")
+    old, new = ([item["name"] for item in target["scenarios"]] for target in run.data["targets"])
+    assert (run.status, run.data["pairs"][0]["passed"], old) == (0, True, ["fixture"])
+    assert new == ["fixture", "accumulated", "left-padding", "outlier-features"]
+    assert "scenarios that its trace lacks" in run.data["targets"][0]["not_checked"][-1]
+
+
+def test_a_changed_sample_fails_its_scenario(cli):
+    with h5py.File(shutil.copy(VERSION_2, "copy.h5"), "r+") as file:
+        file["samples/scenario-left-padding/values"][5] += 0.1
+    run = cli("compare", "copy.h5")
+    assert run.status == 1 and "In scenario left-padding" in run.out
+    assert cli("compare", "copy.h5", "--skip-scenarios", "masks").status == 0
+
+
+@pytest.mark.parametrize("entry", ["scenarios/2", "samples/scenario-left-padding", "scenarios/0/mask"])
+def test_a_trace_that_lost_part_of_a_scenario_is_refused(cli, entry):
+    with h5py.File(shutil.copy(VERSION_2, "copy.h5"), "r+") as file:
+        del file[entry]
+    run = cli("compare", "copy.h5")
+    assert run.status == 2 and "copy.h5" in run.err
 
 
 def test_a_trace_without_gradients_says_so_beside_one_with_them(cli, copy):
