@@ -102,6 +102,8 @@ class TargetResult:
         relative: For each of a module's forward tensors, the mean, largest and smallest relative error.
         seconds, drift: A decoder's time for all steps; the curves of a training run.
         scenario: The one that the divergence and the findings come from; `batch`, if it is not the fixture's.
+        poolings: For each output that is a usual pooling, which one in words.
+        chosen: Its own values for fields that the config leaves open, under which it was judged.
         module: The target's own name for the place of the first divergence.
         parameters: For a model of any architecture, how each of its parameters was paired.
         unjudged: What the verdict line must say of it, as words that follow its name.
@@ -128,6 +130,8 @@ class TargetResult:
     parameters: list[dict[str, Any]] = field(default_factory=list)
     unjudged: list[str] = field(default_factory=list)
     smallest: SmallestFailure | None = None
+    poolings: dict[str, str] = field(default_factory=dict)
+    chosen: dict[str, object] = field(default_factory=dict)
 
     def scenarios_that(self, status: str) -> list[ScenarioResult]:
         return [item for item in self.scenarios if item.status == status]
@@ -198,6 +202,7 @@ class FixtureSummary:
     eps: float
     mask: np.ndarray
     reference: str | None = None
+    guessed: str = ""  # In words, what the config did not say.
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,13 @@ SEGMENTED = "segmented"  # The same on two types, where the fixture has only one
 STIRRED = "stirred"  # A model of any architecture on its own batch, with noise added to its weights.
 WEIGHTS = "weights"  # Parameters that the model held in place of the fixture's.
 INITIAL = "initial"  # What the parameters that got no gradient held before loading.
+SURVEY = "survey"  # A batch on which a model's other outputs are identified.
+PADDED = "padded"  # The same sequences with other padding on their right.
+AGAIN = "again"  # The survey once more, in training mode.
+
+# Before the place in a model's result of an output besides its hidden states. POOLED is the [B, H] one.
+OTHER_OUTPUT = "returned."
+POOLED = f"{OTHER_OUTPUT}pooled"
 
 EMBEDDINGS = -1  # The `layer` of what comes before the encoder. The pooler's is the number of layers.
 NO_LAYER = -2  # That of every tensor of a model of any architecture.
@@ -101,12 +108,18 @@ class Key(NamedTuple):
         return cls(layer, direction, name)
 
     @property
+    def is_other_output(self) -> bool:
+        return self.name.startswith(OTHER_OUTPUT)
+
+    @property
     def is_parameter(self) -> bool:
+        if self.is_other_output:
+            return False
         return self.name.endswith((".weight", ".bias")) or self.name not in _POSITIONS[self.direction]
 
     @property
     def in_encoder(self) -> bool:
-        return self.layer != NO_LAYER and not is_outer(self.name)
+        return self.layer != NO_LAYER and not (is_outer(self.name) or self.is_other_output)
 
     @property
     def order(self) -> tuple[int, int, int]:

@@ -36,6 +36,8 @@ STAGE = "stage-"
 SCENARIO = "scenario-"
 # Before the name of a group of a module's results, which may hold bits as well as numbers.
 MODULE = "module-"
+# Before a run's name: what the model returned besides its hidden states, whole. They come too, and the mask.
+RETURNED, HIDDEN, MASK = "returned-", "hidden_states", "mask"
 # A tensor's padded rows, kept for the replay of mask faults and never compared.
 PADDING = "input.padding"
 
@@ -70,6 +72,9 @@ class Header:
         extra_parameters: Those of a variant of BERT that have no canonical name.
         scenarios: Those that were run, by name.
         changed: As in `ScenarioRun`, for the fixture's own batch.
+        missing_weights: Those of the fixture's own that a whole model has no parameter for.
+        own_weights: Some of its parameters kept the values that it was built with.
+        unjudged: What it returns that was not even recorded.
         modules: The model's own names for its parts, under "1", "1.query", "pooler" and the like.
         details: Whatever else the workload's own recorder has to tell, as JSON.
     """
@@ -95,6 +100,9 @@ class Header:
     changed: list[str] = field(default_factory=list)
     modules: dict[str, str] = field(default_factory=dict)
     details: dict[str, Any] = field(default_factory=dict)
+    missing_weights: list[str] = field(default_factory=list)
+    own_weights: bool = False
+    unjudged: list[str] = field(default_factory=list)
 
 
 class Tensors(Protocol):

@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property
 
 import numpy as np
 
+from bert_parity.fixtures.scenarios.scenario import Scenario
 from bert_parity.parity.core.arrays import round_to, upload
 from bert_parity.parity.core.probes import probe_fixture, with_embeddings
 from bert_parity.parity.core.results import Finding
@@ -25,14 +26,14 @@ from bert_parity.parity.core.tensors import (
 from bert_parity.parity.core.trace import STILL, Header, Tensors
 from bert_parity.parity.diagnosis.block_faults import EXTRA_FINAL_NORM, extra_norms_eps
 from bert_parity.parity.diagnosis.conversion import explain_weights
-from bert_parity.parity.diagnosis.edits import LayerUnderTest
-from bert_parity.parity.diagnosis.evidence import Evidence, failing_in, few_sequences
+from bert_parity.parity.diagnosis.edits import LayerUnderTest, OtherCall
+from bert_parity.parity.diagnosis.evidence import Evidence, Stack, failing_in, few_sequences
 from bert_parity.parity.diagnosis.fault_search import UNEXPLAINED, FaultSearch, SearchState, non_finite
 from bert_parity.parity.diagnosis.faults import KNOWN
 from bert_parity.parity.diagnosis.position_faults import window_pattern
 from bert_parity.parity.diagnosis.stages import first_wrong_layer
 from bert_parity.parity.diagnosis.whole_model import explain_outer
-from bert_parity.parity.oracle.layer import standardise
+from bert_parity.parity.oracle.layer import Saved, standardise
 from bert_parity.parity.oracle.model import Oracle
 from bert_parity.parity.verdict.allowance import expect
 from bert_parity.parity.verdict.judge import Judge, Judgement
@@ -169,7 +170,9 @@ class _Diagnosis:
         )
         if in_chain_only or not any(key.layer in layers for key in trace.keys(case)):
             case = CHAIN
-        runs = {case: self._oracle} | ({PROBE: self._probe} if direction == FORWARD else {})
+        # The probe follows no other call, so a fault that needs one is not in it.
+        stateful = self._oracle.fixture.call.follows_another and self._failures[0].case != PROBE
+        runs = {case: self._oracle} | ({PROBE: self._probe} if direction == FORWARD and not stateful else {})
         found = []
         for name, oracle in runs.items():
             whole = (
@@ -207,8 +210,22 @@ class _Diagnosis:
             self._oracle.precision,
             initial,
             self._without_gradient(layer),
+            self._other_call(layer),
             layer=layer,
         )
+
+    def _other_call(self, layer: int) -> OtherCall | None:
+        """Only one of the same shape leaves behind what this call could use."""
+        fixture = self._oracle.fixture
+        if fixture.call.other_call not in ("before", "between"):
+            return None
+        other = replace(self._oracle, fixture=Scenario(CHAIN, fixture).other)
+
+        @cache
+        def saved(honest: bool) -> Saved:
+            return Stack.of_batch(other, backward=False).saved_by(layer, honest)
+
+        return OtherCall(other.fixture.mask == 1, saved)
 
     def _without_gradient(self, layer: int) -> frozenset[str]:
         keys = [key for key in self._trace.keys(CHAIN) if key[:2] == (layer, BACKWARD) and key.is_parameter]

@@ -15,11 +15,13 @@ from bert_parity.parity.core.trace import Tensors
 from bert_parity.parity.diagnosis.fault_search import UNEXPLAINED, non_finite
 from bert_parity.parity.diagnosis.faults import KNOWN, USUAL_EPS, eps_detail, gradient_detail
 from bert_parity.parity.diagnosis.fitting import fit, roundings
+from bert_parity.parity.diagnosis.returned import SKIPPED_POOLER, WRONG_POOLING
 from bert_parity.parity.diagnosis.signatures import dropout_scale
 from bert_parity.parity.oracle.arithmetic import Exact, Honest
 from bert_parity.parity.oracle.embeddings import embed, project, summed_rows
 from bert_parity.parity.oracle.model import Oracle
 from bert_parity.parity.oracle.pooler import pool
+from bert_parity.parity.oracle.poolings import FIRST, SECOND, USUAL
 from bert_parity.parity.verdict.allowance import expect
 from bert_parity.parity.verdict.outer import of_embeddings, of_pooler
 
@@ -52,7 +54,7 @@ def explain_outer(oracle: Oracle, trace: Tensors, failures: Sequence[Comparison]
     key, seen = failure.key, upload(trace.read(failure.case, failure.key), np)
     if key.name == "pooler.output":
         right: Replay = partial(pool, oracle, output=_encoders_output(oracle, trace))
-        suspects = _pooler_suspects(oracle, right)
+        suspects = _pooler_suspects(oracle, right, _encoders_output(oracle, trace))
     else:
         ids = looked_up(oracle.fixture, trace.header.embedded, failure.case)
         right = partial(_embed, oracle, ids=ids)
@@ -185,7 +187,8 @@ def _other_ids(
         yield f"Every token has type {value}{when}", remedy, ids | {"token_type": np.full_like(types, value)}
 
 
-def _pooler_suspects(oracle: Oracle, right: Replay) -> Iterator[_Suspect]:
+def _pooler_suspects(oracle: Oracle, right: Replay, output: np.ndarray) -> Iterator[_Suspect]:
+    yield from _other_poolings(oracle, right, output)
     weight, bias = (oracle.fixture.outer_weights[f"pooler.{kind}"] for kind in ("weight", "bias"))
     expected = oracle.fixture.architecture.pooler_activation
     for activation, words in _POOLER_ACTIVATIONS.items():
@@ -197,3 +200,22 @@ def _pooler_suspects(oracle: Oracle, right: Replay) -> Iterator[_Suspect]:
     yield _Suspect(
         "bias-missing", "pooler.bias is left out", partial(right, weights={"pooler.bias": 0 * bias})
     )
+
+
+def _other_poolings(oracle: Oracle, right: Replay, output: np.ndarray) -> Iterator[_Suspect]:
+    """The pooler is left out, or reads something other than the first token."""
+    mask = oracle.fixture.mask
+    hidden = np.zeros((*mask.shape, output.shape[1]))
+    hidden[mask == 1] = output
+    for pooling in (*USUAL, SECOND):
+        pooled = pooling.of(hidden, mask)[0]
+
+        def unchanged(arithmetic: Exact, rows: np.ndarray = pooled[mask[:, 0] == 1]) -> np.ndarray:
+            return arithmetic.rounded(rows.astype(arithmetic.dtype))
+
+        detail = f"The pooler is not applied: the output is {pooling.words}"
+        yield _Suspect(SKIPPED_POOLER, detail, unchanged, "Pass the first token through the pooler")
+        if pooling is not FIRST:
+            everywhere = oracle.given(np.repeat(pooled, oracle.fixture.lengths, axis=0).astype(np.float32))
+            detail = f"The pooler reads {pooling.words}, expected the first token"
+            yield _Suspect(WRONG_POOLING, detail, partial(right, output=everywhere), "Pool position 0")

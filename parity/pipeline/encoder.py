@@ -8,6 +8,7 @@ from functools import cached_property, partial
 import numpy as np
 
 from bert_parity.fixtures.core.errors import InputError, some_of
+from bert_parity.fixtures.model.config import describe_guesses
 from bert_parity.fixtures.scenarios.call import PLAIN
 from bert_parity.fixtures.scenarios.fixture import Fixture
 from bert_parity.fixtures.scenarios.plans import OWN
@@ -29,8 +30,9 @@ from bert_parity.parity.core.sizes import oracle_module, require_disk
 from bert_parity.parity.core.tensors import CHAIN, FORWARD, Key
 from bert_parity.parity.core.trace import Header, Tensors
 from bert_parity.parity.diagnosis.diagnose import diagnose
+from bert_parity.parity.diagnosis.returned import WRONG_POOLING, explain_returned
 from bert_parity.parity.oracle.model import Oracle
-from bert_parity.parity.pipeline import failures
+from bert_parity.parity.pipeline import failures, guesses
 from bert_parity.parity.pipeline.scenarios import add_results, run_alone, suite_for, timeout_for
 from bert_parity.parity.pipeline.stages import Lineup, Started, Traces, Workload, assess
 from bert_parity.parity.runners.pool import Pool, Progress
@@ -39,6 +41,7 @@ from bert_parity.parity.verdict import gaps
 from bert_parity.parity.verdict.floors import FlooredReference
 from bert_parity.parity.verdict.judge import Judge, Judgement
 from bert_parity.parity.verdict.references import ModelReference, OracleReference, Reference
+from bert_parity.parity.verdict.returned import Outputs
 from bert_parity.parity.verdict.scenarios import ScenarioTrace, SuiteJudge, loosened
 
 # How many times one model's error, over its allowance, may differ from one batch to another.
@@ -76,6 +79,7 @@ class EncoderWorkload(Workload[FixtureSummary]):
         self._reference: Reference = OracleReference(self._oracle, settings.forward_only)
         self._model: Tensors | None = None  # The trace of a reference model, in the tested dtype.
         self._judgements: dict[str, Judgement] = {}
+        self._pairs: list[Pair] = []
 
     def start(self, pool: Pool, lineup: Lineup) -> Started:
         fixture, settings = self._fixture, self.settings
@@ -102,6 +106,11 @@ class EncoderWorkload(Workload[FixtureSummary]):
 
         fixture, settings = self._fixture, self.settings
         judgements = self._judgements = Judge(fixture, settings, self._reference).judge(comparable, progress)
+        for name, trace in comparable().items():
+            outputs = Outputs(trace, fixture, self._model)
+            judgements[name].comparisons += outputs.on_its_batch(settings) + outputs.with_other_padding(
+                settings
+            )
         results = [
             TargetResult(name, ERROR, reason=reason)
             if (reason := self._odd_parameter(trace))
@@ -110,6 +119,7 @@ class EncoderWorkload(Workload[FixtureSummary]):
         ]
         names = list(comparable())
         pairs = [Pair(names[0], name, found) for name in names if (found := judgements[name].against_first)]
+        self._pairs = pairs
         self._judge_scenarios([item for item in results if item.name in names], comparable(), progress)
         suite = max((self._suites or {"": self.suite}).values(), key=lambda item: len(item.scenarios))
         return Result(
@@ -122,6 +132,18 @@ class EncoderWorkload(Workload[FixtureSummary]):
         else:
             self._explain_scenario(result, trace)
         result.module = _module_at(result.first_divergence, trace.header, self._fixture)
+        chosen = self._rightly_chosen(result)
+        result.findings = guesses.with_doubts(self._fixture, result.findings)
+        if chosen:
+            again = self._assessed(result.name, guesses.settled(self._fixture, chosen), self.settings)
+            vars(result).update(vars(again), chosen=chosen | again.chosen)
+            self._pairs[:] = [pair for pair in self._pairs if result.name not in (pair.first, pair.second)]
+
+    def _rightly_chosen(self, result: TargetResult) -> dict[str, object]:
+        """The guesses that a target need not share. It is then checked again, with its own values."""
+        return (
+            guesses.rightly_chosen(self._fixture, result.findings) if self._live and not self._model else {}
+        )
 
     def _judge_scenarios(
         self, results: Sequence[TargetResult], traces: Mapping[str, Tensors], progress: Progress
@@ -138,6 +160,10 @@ class EncoderWorkload(Workload[FixtureSummary]):
             recorded = {item.name for other in (self._suites or {}).values() for item in other.scenarios}
             if lacking := sorted(recorded - {item.name for item in suite.scenarios}):
                 result.not_checked.append(f"scenarios that its trace lacks: {some_of(lacking, 6)}")
+            ran = [item.fixture for item in suite.scenarios if item.name in traces[name].header.scenarios]
+            outputs = Outputs(traces[name], self._fixture, self._model)
+            result.poolings = outputs.poolings()
+            result.unjudged += outputs.caveats(ran)
 
     def _accepted_error(self, trace: Tensors) -> float:
         """The factor on the scenarios' allowances, for a model that passed only by the user's tolerance."""
@@ -149,17 +175,29 @@ class EncoderWorkload(Workload[FixtureSummary]):
     def _suite_of(self, name: str) -> Suite:
         return self._suites[name] if self._suites else self.suite
 
-    def _findings(self, oracle: Oracle, trace: Tensors, judgement: Judgement) -> list[Finding]:
-        if self._reference_is_bert:
-            return diagnose(oracle, trace, judgement)
-        why = "The reference differs from the oracle's BERT, so known faults cannot be replayed"
-        return [Finding(judgement.failures[0].key, None, why)]
+    def _findings(
+        self, oracle: Oracle, trace: Tensors, judgement: Judgement, model: Tensors | None
+    ) -> list[Finding]:
+        """`model` is the reference's trace of the same batch."""
+        inner = replace(
+            judgement, comparisons=[c for c in judgement.comparisons if not c.key.is_other_output]
+        )
+        findings = []
+        if inner.failures and self._reference_is_bert:
+            findings = diagnose(oracle, trace, inner)
+        elif inner.failures:
+            why = "The reference differs from the oracle's BERT, so known faults cannot be replayed"
+            findings = [Finding(inner.failures[0].key, None, why)]
+        others = explain_returned(Outputs(trace, oracle.fixture, model), judgement.failures)
+        # An output may only pass on what was wrong before it.
+        passed_on = any(finding.key.direction == FORWARD for finding in findings)
+        return findings + [item for item in others if item.cause == WRONG_POOLING or not passed_on]
 
     def _explain_own(self, result: TargetResult, trace: Tensors) -> None:
         judgement, header, result.scenario = self._judgements[result.name], trace.header, OWN
-        result.findings = self._findings(self._oracle, trace, judgement) if result.divergence else []
+        result.findings = self._findings(self._oracle, trace, judgement, self._model)
         result.findings += failures.changed_findings(header.changed, self._oracle.depth)
-        if not self._shrinks or not self._live:
+        if not self._shrinks or not self._live or self._rightly_chosen(result):
             return
         seen = [item for item in judgement.failures if failures.shows_from_outside(item)]
         if self.settings.overrides_allowance:
@@ -206,7 +244,8 @@ class EncoderWorkload(Workload[FixtureSummary]):
         if whole := [replace(item, case=CHAIN) for item in outcome.failures if not item.key.is_parameter]:
             oracle = self._scenario_judge.oracle(scenario, trace.header.scenarios[scenario.name].dropout)
             view = ScenarioTrace(trace, scenario.name, with_samples=False)
-            result.findings = self._findings(oracle, view, Judgement(whole))
+            model = self._model and ScenarioTrace(self._model, scenario.name)
+            result.findings = self._findings(oracle, view, Judgement(whole), model)
         elif outcome.reason and not outcome.failures:
             result.findings = [
                 Finding(Key(depth - 1, FORWARD, "encoder.output"), None, outcome.reason.rstrip("."))
@@ -215,8 +254,6 @@ class EncoderWorkload(Workload[FixtureSummary]):
 
     def _checked_again(self, name: str, fixture: Fixture) -> TargetResult | None:
         """The result of one target on another fixture, if it fails there."""
-        assert self._live is not None
-        pool, lineup = self._live
         # Weights that a scenario changed must be loaded, and its allowances are the measured ones.
         kept = self.settings.keep_weights and all(
             array is self._fixture.weights.get(key) for key, array in fixture.weights.items()
@@ -225,13 +262,18 @@ class EncoderWorkload(Workload[FixtureSummary]):
             self.settings, scenarios=OWN, skip_scenarios="", rtol=None, atol=None, keep_weights=kept
         )
         try:
-            workload = EncoderWorkload(fixture, settings)
-            workload._keeps_workers = True
-            started = workload.start(pool, Lineup([self._target(name)], lineup.reference))
-            (again,) = assess(workload, lambda: {name: started[name].result()}, pool.progress).targets
+            again = self._assessed(name, fixture, settings)
         except InputError:
             return None
         return again if again.status == FAILED else None
+
+    def _assessed(self, name: str, fixture: Fixture, settings: Settings) -> TargetResult:
+        assert self._live is not None
+        pool, lineup = self._live
+        workload = EncoderWorkload(fixture, settings)
+        workload._keeps_workers = True
+        started = workload.start(pool, Lineup([self._target(name)], lineup.reference))
+        return assess(workload, lambda: {name: started[name].result()}, pool.progress).targets[0]
 
     def _run_alone(self, name: str, scenario: Scenario) -> ScenarioResult | None:
         assert self._live is not None
@@ -354,4 +396,5 @@ def _summary(fixture: Fixture, reference: Tensors | None) -> FixtureSummary:
         config.layer_norm_eps,
         fixture.mask,
         reference.header.target if reference else None,
+        describe_guesses(config),
     )

@@ -89,6 +89,7 @@ def _fixture(subject: FixtureSummary) -> dict[str, Any]:
         "layers": subject.layers,
         "activation": subject.activation,
         "lengths": subject.mask.sum(axis=1).tolist(),
+        "guessed": subject.guessed or None,
     }
 
 
@@ -111,6 +112,9 @@ def _target(result: TargetResult, subject: FixtureSummary) -> dict[str, Any]:
         "tf32": header and header.tf32,
         "versions": header and header.versions,
         "not_checked": result.not_checked,
+        "chosen": result.chosen,
+        "poolings": result.poolings,
+        "unjudged": result.unjudged,
         "comparisons": [
             _key(item.key) | {"run": item.case} | comparison_data(item)
             for item in sorted(result.comparisons, key=lambda item: item.key.order)

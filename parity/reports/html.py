@@ -111,6 +111,7 @@ def _target(result: TargetResult, report: Result) -> Iterator[str]:
             *wording.mismatch_lines(result.divergence, result.batch or report.subject),
         ]
         yield f"<p>{escape('. '.join(lines))}.</p>"
+    yield from (f"<p>{escape(line)}.</p>" for line in wording.pooling_lines(result))
     for pair in report.pairs:
         if pair.second == result.name:
             yield f"<p>With {escape(pair.first)}: {escape(wording.pair_line(pair))}.</p>"

@@ -26,6 +26,7 @@ def describe(report: Result) -> str:
             lambda result: [
                 _summary(result, report),
                 *wording.pairing_lines(result),
+                *wording.pooling_lines(result),
                 *wording.refusal_lines(result),
             ],
         ),

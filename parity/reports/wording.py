@@ -29,6 +29,7 @@ from bert_parity.parity.core.tensors import (
     CHAIN,
     ISOLATED,
     NO_LAYER,
+    PADDED,
     PROBE,
     QKV,
     SEGMENTED,
@@ -46,6 +47,7 @@ _RUNS = {
     PROBE: "on the low-variance probe",
     UNTYPED: "in a call without token types",
     SEGMENTED: "in a call with two token types",
+    PADDED: "between two batches that differ only in their padding",
     WEIGHTS: "in the loaded weights",
     OWN: "on the check's own batch",
     STIRRED: "with noise added to the weights",
@@ -70,6 +72,7 @@ def subject_lines(report: Result) -> list[str]:
         f"{count(subject.heads, 'head')}, {subject.activation}, eps {subject.eps:g}",
         f"{batch} x {length} tokens ({subject.mask.sum()} real), {settings.dtype}, {mode}, "
         f"against {subject.reference or 'the oracle'} in float64",
+        *([f"Guessed: {subject.guessed}"] if subject.guessed else []),
     ]
 
 
@@ -90,6 +93,8 @@ def verdict_parts(report: Result, words: Mapping[str, str] = STATUS_WORDS) -> li
         parts += [f"{item.name} {words}" for words in item.unjudged]
         if refused := item.scenarios_that(REFUSED):
             parts.append(f"{item.name} refused {', '.join(scenario.name for scenario in refused)}")
+        if chosen := " and ".join(f"{name} {value}" for name, value in item.chosen.items()):
+            parts.append(f"{item.name} has {chosen}, not what was guessed where the config is silent")
     if required := [item.name for item in report.targets if item.required and item.status == SKIPPED]:
         parts.append(f"{', '.join(required)} had to run")
     return parts
@@ -102,6 +107,8 @@ def position(comparison: Comparison, subject: FixtureSummary) -> dict[str, int]:
     key, index = comparison.key, np.unravel_index(comparison.difference.index, comparison.shape)
     if key.layer == NO_LAYER:
         return {f"axis {axis}": int(place) for axis, place in enumerate(index)}
+    if key.is_other_output:
+        return dict(zip(("sequence", "element")[-len(index) :], map(int, index), strict=False))
     if key.is_parameter:
         return dict(zip(("row", "column") if len(index) > 1 else ("element",), map(int, index), strict=False))
     mask = subject.mask[:, :1] if key.name == "pooler.output" else subject.mask
@@ -139,6 +146,10 @@ def scenario_tally(result: TargetResult) -> str:
     ]
     total = count(len(result.scenarios), "scenario") if len(result.scenarios) > 1 else ""
     return total and total + (f" ({', '.join(counts)})" if counts else "")
+
+
+def pooling_lines(result: TargetResult) -> list[str]:
+    return [f"{name} is {words}" for name, words in result.poolings.items()]
 
 
 def refusal_lines(result: TargetResult) -> list[str]:

@@ -14,7 +14,7 @@ from bert_parity.fixtures.scenarios.fixture import Fixture
 from bert_parity.fixtures.scenarios.scenario import Scenario
 from bert_parity.parity.core.tensors import BACKWARD, CHAIN, FORWARD, Key
 from bert_parity.parity.core.trace import Header
-from bert_parity.parity.runners import caller, calling
+from bert_parity.parity.runners import caller, calling, returned
 from bert_parity.parity.runners.framework import Framework, Module, Tensor
 from bert_parity.parity.runners.observer import Observer
 from bert_parity.parity.runners.rows import Arrangements
@@ -49,11 +49,13 @@ class ModuleRunner(LoadingRunner):
         self.uncertain: set[str] = set()
         self.embedded: dict[str, bool] = {}
         self.not_checked: list[str] = []
+        self.unjudged: list[str] = []
 
     def describe(self, header: Header) -> None:
         super().describe(header)
         header.uncertain, header.embedded = sorted(self.uncertain), self.embedded
-        header.not_checked += self.not_checked
+        header.not_checked += [*self.not_checked, *self.unjudged]
+        header.unjudged = self.unjudged
 
     def dropout_disabled(self) -> AbstractContextManager[Any]:
         return self.framework.dropout_disabled()
@@ -249,7 +251,11 @@ class ModuleRunner(LoadingRunner):
                 error.add_note(calling.how_it_was_called(whole, convention))
             raise
         self._has_run = True
-        return calling.hidden_output(framework, result, fixture.hidden_states.shape, int(fixture.mask.sum()))
+        output = calling.hidden_output(
+            framework, result, fixture.hidden_states.shape, int(fixture.mask.sum())
+        )
+        returned.record_result(framework, run, result, output, self.embedded.get("pooler", False))
+        return output
 
     def _options(self, run: Run) -> dict[str, Any]:
         options: dict[str, Any] = (

@@ -153,6 +153,7 @@ class Observer:
             fixture.hidden_states if key.direction == FORWARD else fixture.output_gradient
         ).copy()
         padded[fixture.mask == 1] = run.feeds.read(CHAIN, key)
+        padded = padded.astype(self._framework.array(like).dtype, copy=False)  # It may compute in another.
         differentiable = run.backward and key.direction == FORWARD
         # A clone, because a layer may change its input in place.
         return self._framework.tensor(arrangement.spread(padded, tuple(like.shape)), differentiable).clone()

@@ -1,6 +1,7 @@
 """The runs that make up an encoder's trace, whatever its runtime."""
 
 import contextlib
+from collections.abc import Iterator
 from dataclasses import replace
 
 from bert_parity.fixtures.scenarios.call import PLAIN
@@ -9,6 +10,7 @@ from bert_parity.fixtures.scenarios.scenario import Scenario
 from bert_parity.parity.core.probes import probe_fixture, staged_fixture
 from bert_parity.parity.core.tensors import CHAIN, FORWARD, ISOLATED, PROBE, Key
 from bert_parity.parity.core.trace import STAGE, STILL, Header, Trace, TraceWriter
+from bert_parity.parity.runners.returned import record_survey
 from bert_parity.parity.runners.run import Run
 from bert_parity.parity.runners.runner import Runner, opened
 from bert_parity.parity.runners.scenarios import SuiteRecorder, changed_tensors, perform
@@ -23,9 +25,18 @@ def record(target: Target, fixture: Fixture, job: Job, writer: TraceWriter, head
         runner.load(remember_initial=not job.only_scenarios)
         header.forward_only |= not runner.has_gradients
         chain = None if job.only_scenarios else _record_fixture(runner, target, fixture, job, writer, header)
+        # A user's model may have packed its weights at its first call, so other weights go into a new one.
+        anew = not target.built_in and runner.takes(Scenario(PROBE, fixture, other_weights=True))
+        if chain and not anew:
+            for case, other in _with_other_weights(chain):
+                _run_on(runner, chain, case, other)
         suite.run_on(runner)
         runner.describe(header)
+        record_survey(runner, fixture.with_call(PLAIN), job, writer, header)
     del runner  # Or it would be in memory beside the next.
+    if chain and anew:
+        for case, other in _with_other_weights(chain):
+            _run_anew(target, chain, case, other)
     if chain and not header.repeatable:
         _record_without_dropout(target, chain)
     suite.run_the_rest()
@@ -51,10 +62,13 @@ def _record_fixture(
     if job.feeds and runner.takes_feeds:
         with contextlib.closing(Trace(job.feeds)) as feeds:
             runner.run(replace(chain, case=ISOLATED, feeds=feeds, differentiated=set()))
-    _run_on(runner, chain, PROBE, probe_fixture(fixture, job.settings.precision))
-    for active in range(chain.depth if _needs_stages(chain) else 0):
-        _run_on(runner, chain, f"{STAGE}{active}", staged_fixture(fixture, active))
     return chain
+
+
+def _with_other_weights(chain: Run) -> Iterator[tuple[str, Fixture]]:
+    yield PROBE, probe_fixture(chain.fixture, chain.job.settings.precision)
+    for active in range(chain.depth if _needs_stages(chain) else 0):
+        yield f"{STAGE}{active}", staged_fixture(chain.fixture, active)
 
 
 def _output_again(runner: Runner, chain: Run) -> bytes:
@@ -78,6 +92,12 @@ def _run_on(runner: Runner, chain: Run, case: str, fixture: Fixture) -> None:
     scenario = Scenario(case, fixture, other_weights=fixture is not chain.fixture)
     if runner.takes(scenario):
         runner.run(Run(chain.job, scenario, chain.writer, case))
+
+
+def _run_anew(target: Target, chain: Run, case: str, fixture: Fixture) -> None:
+    with opened(target, chain.fixture, chain.job, chain.job.settings.dropout) as runner:
+        runner.load()
+        _run_on(runner, chain, case, fixture)
 
 
 def _record_without_dropout(target: Target, chain: Run) -> None:

@@ -53,7 +53,7 @@ def opened(target: Target, fixture: Fixture, config: BertConfig, job: Job) -> It
                 "Leave out --dropout"
             )
         runner = ModuleRunner(target, fixture, job, framework, backend, module)
-        runner.not_checked += [] if module is returned else ["its task head"]
+        runner.unjudged += [] if module is returned else ["its task head"]
         yield runner
 
 

@@ -119,6 +119,10 @@ class LoadingRunner(Runner):
                 role = name.rpartition(".")[0]
                 header.modules[role if layer is None else f"{layer}.{role}"] = binding.name.rpartition(".")[0]
         header.extra_parameters = sorted(f"layer.{key.layer}.{key.name}" for key in self.extra.values())
+        bound = {name for binding in self.names.bindings for name in binding.canonical}
+        header.missing_weights = sorted((self._outer.keys() & self._fixture.outer_weights.keys()) - bound)
+        unloaded = self.extra if self._job.settings.keep_weights else {}
+        header.own_weights = bool(self.without_weights or self.names.ignored or unloaded)
         frozen = [item.name for item in self.names.bindings if self.is_frozen(item.name)]
         for names, note in (
             ([] if header.forward_only else frozen, "the gradients of frozen parameters: {}"),

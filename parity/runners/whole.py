@@ -18,6 +18,7 @@ from bert_parity.parity.runners import calling
 from bert_parity.parity.runners.caller import given_tensor
 from bert_parity.parity.runners.framework import Framework, Module, Tensor
 from bert_parity.parity.runners.interception import intercepted
+from bert_parity.parity.runners.pieces import Pieces
 from bert_parity.parity.runners.rows import Arrangements
 from bert_parity.parity.runners.run import Run
 
@@ -49,7 +50,7 @@ class WholeModel:
 
     def __call__(self, hidden: Tensor, mask: Tensor) -> Any:
         """The embeddings' output is recorded and then replaced: every target's encoder starts alike."""
-        with self._embeddings_replaced(self._run, lambda _: hidden):
+        with self._embeddings_replaced(self._run, hidden):
             result = self._call(mask, token_types(self._whole, CHAIN))
         self.embedded = {
             "token_type": self._should_add_token_types(),
@@ -57,7 +58,7 @@ class WholeModel:
             "given_positions": self._counts_like_roberta() or self._run.scenario.call.given_positions,
             "pooler": self._record_pooler(result),
         }
-        if self._counts_like_roberta():
+        if self._may_be_roberta():
             self.not_checked.append("how the model counts positions; give a RoBERTa --checkpoint")
         if self._run.case == CHAIN:
             self._try_other_token_types(mask)
@@ -65,16 +66,13 @@ class WholeModel:
 
     def differentiate(self, mask: Tensor, embedded: Mapping[str, bool]) -> None:
         """Another call, after which the embeddings and the pooler hold their gradients."""
-        framework, run, outputs = self._framework, self._run, []
+        framework, run = self._framework, self._run
         hidden = framework.tensor(run.given(run.fixture.hidden_states), differentiable=True)
-
-        def replacement(output: Tensor) -> Tensor:
-            outputs.append(output)
-            return hidden.clone()
-
-        with self._embeddings_replaced(replace(run, case=None), replacement):
+        with self._embeddings_replaced(replace(run, case=None), hidden.clone()) as pieces:
             result = self._call(mask, token_types(self._whole, CHAIN))
-        self._send(outputs[-1], embedding_upstream(self._whole, embedded))
+        upstream = embedding_upstream(self._whole, embedded).reshape(run.fixture.mask.size, -1)
+        for rows, output in pieces:
+            self._send(output, upstream[rows])
         run.differentiated.add(EMBEDDINGS)
         if embedded["pooler"]:
             self._differentiate_pooler(result, hidden)
@@ -117,10 +115,13 @@ class WholeModel:
         return self._arguments.call(inputs | {"attention_mask": mask})
 
     def _counts_like_roberta(self) -> bool:
-        """Whether its own positions are rightly not those of generated ids, which follow BERT."""
+        """Whether it must be given positions: its own are rightly not BERT's, which generated ids follow."""
+        return self._arguments.takes("position_ids") and self._may_be_roberta()
+
+    def _may_be_roberta(self) -> bool:
         if self._whole.architecture.positions_skip_padding:
             return False
-        if not self._generated or self._run.job.variant or not self._arguments.takes("position_ids"):
+        if not self._generated or self._run.job.variant:
             return False
         table = self._modules.get(self._names.module_path(None, "embeddings.position") or "")
         return getattr(table, "padding_idx", None) is not None or self._is_named(_ROBERTAS)
@@ -166,29 +167,45 @@ class WholeModel:
                 self.not_checked.append(f"a call without token types, which raised: {first_line(error)}")
 
     def _embed(self, case: str, mask: Tensor, types: np.ndarray | None) -> None:
-        def stop(_: Tensor) -> Tensor:
-            raise _Enough
-
-        with contextlib.suppress(_Enough), self._embeddings_replaced(replace(self._run, case=case), stop):
+        with contextlib.suppress(_Enough), self._embeddings_replaced(replace(self._run, case=case), None):
             self._call(mask, types)
 
     @contextlib.contextmanager
-    def _embeddings_replaced(self, run: Run, replacement: Callable[[Tensor], Tensor]) -> Iterator[None]:
-        framework, seen = self._framework, []
+    def _embeddings_replaced(
+        self, run: Run, hidden: Tensor | None
+    ) -> Iterator[list[tuple[np.ndarray, Tensor]]]:
+        """Gives each piece of the model's own, with its rows. With no `hidden`, the call ends after them."""
+        assert self._whole.tokens is not None
+        framework, mask, width = self._framework, run.fixture.mask, run.fixture.config.hidden_size
+        places, pieces = Pieces(self._whole.tokens.input_ids, mask), list[tuple[np.ndarray, Tensor]]()
 
         def around(call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             embedded = call(*args, **kwargs)
-            if not framework.is_tensor(embedded) or tuple(embedded.shape) != run.fixture.hidden_states.shape:
+            if not framework.is_tensor(embedded) or tuple(embedded.shape[-1:]) != (width,):
                 return embedded
-            seen.append(True)
-            rows = framework.array(embedded)[run.fixture.mask == 1]
-            run.put(_EMBEDDED, rows)
-            return replacement(embedded)
+            shape, first = tuple(embedded.shape[:-1]), args[0] if args else kwargs.get("input_ids")
+            has_ids = first is not None and framework.is_tensor(first) and tuple(first.shape) == shape
+            if (rows := places.place(shape, framework.array(first) if has_ids else None)) is None:
+                return embedded
+            if shape == mask.shape:
+                pieces.clear()
+            pieces.append((rows, embedded))
+            if places.is_complete:
+                arrays = [framework.array(piece) for _, piece in pieces]
+                joined = np.empty((mask.size, width), arrays[0].dtype)
+                for (at, _), array in zip(pieces, arrays, strict=True):
+                    joined[at] = array
+                run.put(_EMBEDDED, joined[mask.ravel() == 1])
+            if hidden is None and places.is_complete:
+                raise _Enough
+            if hidden is None or shape == mask.shape:
+                return embedded if hidden is None else hidden
+            return hidden.reshape([-1, width])[framework.tensor(np.ascontiguousarray(rows))]
 
         path = self._embeddings_path()
         with intercepted(framework, self._modules[path], around) if path else contextlib.nullcontext():
-            yield
-        if not seen:
+            yield pieces
+        if not places.is_complete:
             raise InputError(
                 "No module of the model returned its embeddings as [B, S, H]. "
                 "Give the embeddings a module of their own that is not compiled, or check the encoder alone."

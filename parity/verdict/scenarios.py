@@ -12,12 +12,13 @@ from bert_parity.parity.core.results import FAILED, PASSED, REFUSED, ScenarioRes
 from bert_parity.parity.core.settings import Settings
 from bert_parity.parity.core.sizes import oracle_module
 from bert_parity.parity.core.tensors import BACKWARD, CHAIN, Key
-from bert_parity.parity.core.trace import SCENARIO, Tensors
+from bert_parity.parity.core.trace import RETURNED, SCENARIO, Tensors
 from bert_parity.parity.oracle.model import Oracle
 from bert_parity.parity.verdict import gaps
 from bert_parity.parity.verdict.floors import FlooredReference
 from bert_parity.parity.verdict.judge import Judge, Judgement
 from bert_parity.parity.verdict.references import ModelReference, OracleReference, Reference
+from bert_parity.parity.verdict.returned import Outputs
 
 
 class ScenarioTrace:
@@ -29,10 +30,16 @@ class ScenarioTrace:
         self.header = replace(trace.header, forward_only=all(key.direction != BACKWARD for key in self._keys))
 
     def keys(self, case: str) -> set[Key]:
+        if case.startswith(RETURNED):
+            return self._trace.keys(self._stored(case))
         return self._keys if case == CHAIN else set()
 
     def read(self, case: str, key: Key) -> np.ndarray:
-        return self._trace.read(self._case, key)
+        return self._trace.read(self._stored(case), key)
+
+    def _stored(self, case: str) -> str:
+        """The survey of the model's other outputs serves every scenario."""
+        return {CHAIN: self._case, RETURNED + CHAIN: RETURNED + self._case}.get(case, case)
 
 
 @dataclass(frozen=True)
@@ -95,6 +102,7 @@ class SuiteJudge:
             return {}
         forward_only = all(view.header.forward_only for view in views.values())
         reference: Reference = OracleReference(self.oracle(scenario, dropout), forward_only, sampled=True)
+        honest = None
         if self.reference:
             runs = [trace.header.scenarios.get(scenario.name) for trace in self.reference]
             if not all(run and not run.raised and not run.wrong_shape for run in runs):
@@ -104,7 +112,10 @@ class SuiteJudge:
                 ModelReference(exact, honest, scenario.fixture.architecture), reference, honest
             )
         measured = replace(self.settings, rtol=None, atol=None)
-        return Judge(scenario.fixture, measured, reference).judge_stack(views)
+        judgements = Judge(scenario.fixture, measured, reference).judge_stack(views)
+        for name, view in views.items():
+            judgements[name].comparisons += Outputs(view, scenario.fixture, honest).on_its_batch(measured)
+        return judgements
 
 
 def scenario_result(

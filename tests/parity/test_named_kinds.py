@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from bert_parity.fixtures import BertConfig, generate_fixture
+from bert_parity.fixtures.scenarios.call import Call
 
 torch = pytest.importorskip("torch")
 HEADS = 4
@@ -140,3 +141,28 @@ def test_the_fault_is_named(run, batches, fault):
 def test_a_nan_that_no_overflow_explains_is_not_called_one(run, batches):
     target = port(attention(softmax=lambda scores: scores.softmax(-1) * scores.sqrt()[..., :1]))
     assert run(target, fixture=batches["sharp"], forward_only=True).targets[0].cause == "non-finite"
+
+
+def test_a_mask_that_is_kept_from_an_earlier_call_is_named(run, batches):
+    def build(config):
+        masks = {}
+        return port(lambda q, k, v, mask: attention()(q, k, v, masks.setdefault(mask.shape, mask)))(config)
+
+    assert (
+        run(build, fixture=batches["plain"].with_call(Call(other_call="before"))).targets[0].cause
+        == "stale-state"
+    )
+
+
+def test_a_buffer_that_a_later_forward_pass_overwrote_is_named(run, batches):
+    class SharingLinear(torch.nn.Linear):
+        def forward(self, x):
+            buffer = vars(self).setdefault("buffers_by_shape", {}).setdefault(x.shape, torch.empty_like(x))
+            buffer.data.copy_(x)
+            weights_share = buffer @ self.weight.T
+            return x @ self.weight.detach().T + self.bias + (weights_share - weights_share.detach())
+
+    plain = batches["plain"]
+    assert run(port(linear=SharingLinear), fixture=plain).passed
+    (result,) = run(port(linear=SharingLinear), fixture=plain.with_call(Call(other_call="between"))).targets
+    assert result.cause == "stale-state" and "later forward pass" in result.findings[0].detail

@@ -31,7 +31,7 @@ FAULTS = {
     "no-tanh": (POOLER, "activation", "activation is missing"),
     "pooler-transposed": (POOLER, "weight-transposed", "pooler.weight"),
     "pooler-no-bias": (POOLER, "bias-missing", "pooler.bias"),
-    "second-token": (POOLER, None, "No known fault"),
+    "second-token": (POOLER, "pooling-wrong", "The pooler reads the second token"),
     # These have the right outputs.
     "positions-detached": (POSITIONS, None, "No gradient reaches"),
     "positions-halved": (POSITIONS, "gradient-scale", "is 0.5 times"),
