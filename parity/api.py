@@ -17,8 +17,8 @@ from bert_parity.parity.reports.text import describe
 from bert_parity.parity.runners.pool import Pool
 from bert_parity.parity.runners.spec import Target
 
-TargetLike = str | Callable[..., Any]
 PathLike = str | os.PathLike[str]
+TargetLike = PathLike | Callable[..., Any]
 
 
 class Report(Result[FixtureSummary]):

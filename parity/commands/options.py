@@ -54,8 +54,8 @@ def add_target_options(parser: argparse.ArgumentParser) -> None:
         "--target",
         action="append",
         default=[],
-        metavar="NAME|FILE.py:FUNCTION",
-        help=f"may be repeated; built in: {built_in}",
+        metavar="NAME|FILE.py:FUNCTION|MODEL",
+        help=f"may be repeated; MODEL is an .onnx, a .pt2 or a Paddle inference file; built in: {built_in}",
     )
     add_dtype_option(parser)
     add("--device", choices=DEVICES, default="auto", help="default: auto, the GPU if there is one")

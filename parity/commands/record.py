@@ -28,6 +28,6 @@ def run(arguments: argparse.Namespace) -> int:
         outcome = workload.start(pool, lineup)[name].result()
         if isinstance(outcome, RunFailure):
             raise InputError(f"{name} could not run: {outcome.reason}\n{outcome.output}".strip())
-        export_trace(outcome, fixture, path, workload.suite.scenarios)
-    print(f"Wrote {path}: {name} in {settings.dtype} on {outcome.header.backend}, {fixture.source}")
+        export_trace(outcome, workload.fixture, path, workload.suite.scenarios)
+    print(f"Wrote {path}: {name} in {outcome.header.dtype} on {outcome.header.backend}, {fixture.source}")
     return 0

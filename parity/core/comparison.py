@@ -145,6 +145,12 @@ def root_mean_square(array: Array) -> float:
     return math.sqrt(sum(float((piece * piece).sum()) for piece in pieces) / max(flat.size, 1))
 
 
+def relative_error(found: np.ndarray, expected: np.ndarray) -> float:
+    """The root mean square of the error, over the expected array's. Infinite for NaN."""
+    error = root_mean_square(found.astype(np.float64) - expected) / (root_mean_square(expected) or 1.0)
+    return error if math.isfinite(error) else math.inf
+
+
 def error_map(actual: Array, expected: Expected, rows: int = 128, columns: int = 128) -> np.ndarray:
     """Each element's error over its allowance, reduced to the worst of each cell of a small grid."""
     xp = module_of(expected.value)

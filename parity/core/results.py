@@ -1,7 +1,7 @@
 """What a check found, whether of encoders, of a module or of training."""
 
 from dataclasses import dataclass, field
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -92,6 +92,30 @@ class SmallestFailure:
     boundaries: list[str]
 
 
+class LayerCost(NamedTuple):
+    """The relative error of a layer's output: on an exact input, and in the whole model. None if unseen."""
+
+    alone: float | None
+    in_stack: float | None
+
+
+@dataclass(frozen=True)
+class RoundingCost:
+    """What a quantised model loses, against itself without rounding.
+
+    Attributes:
+        error: The relative error of the last hidden states.
+        mean_cosine, pooler_cosine: The lowest over the sequences: of the mean over real tokens, and of the
+            pooler's output if there is one.
+    """
+
+    scheme: str
+    layers: list[LayerCost]
+    error: float
+    mean_cosine: float
+    pooler_cosine: float | None
+
+
 @dataclass
 class TargetResult:
     """
@@ -132,6 +156,7 @@ class TargetResult:
     smallest: SmallestFailure | None = None
     poolings: dict[str, str] = field(default_factory=dict)
     chosen: dict[str, object] = field(default_factory=dict)
+    rounding: RoundingCost | None = None
 
     def scenarios_that(self, status: str) -> list[ScenarioResult]:
         return [item for item in self.scenarios if item.status == status]

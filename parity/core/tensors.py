@@ -18,6 +18,10 @@ SEGMENTED = "segmented"  # The same on two types, where the fixture has only one
 STIRRED = "stirred"  # A model of any architecture on its own batch, with noise added to its weights.
 WEIGHTS = "weights"  # Parameters that the model held in place of the fixture's.
 INITIAL = "initial"  # What the parameters that got no gradient held before loading.
+# A quantised model's other runs have its rounding taken out. In these it is as it ships.
+ROUNDED = "rounded"  # The whole model.
+ROUNDED_ALONE = "rounded-alone"  # Each layer alone.
+ROUNDED_WEIGHTS = "rounded-weights"  # The values that its integer parameters stand for.
 SURVEY = "survey"  # A batch on which a model's other outputs are identified.
 PADDED = "padded"  # The same sequences with other padding on their right.
 AGAIN = "again"  # The survey once more, in training mode.

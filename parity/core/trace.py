@@ -21,7 +21,7 @@ from bert_parity.fixtures.formats.safe_hdf5 import (
     read_numbers,
     text_attribute,
 )
-from bert_parity.fixtures.model.precision import BFLOAT16
+from bert_parity.fixtures.model.precision import BFLOAT16, Quantisation
 from bert_parity.parity.core.arrays import Array
 from bert_parity.parity.core.tensors import BACKWARD, FORWARD, Key
 
@@ -76,6 +76,7 @@ class Header:
         own_weights: Some of its parameters kept the values that it was built with.
         unjudged: What it returns that was not even recorded.
         modules: The model's own names for its parts, under "1", "1.query", "pooler" and the like.
+        quantisation: The fields of a quantised model's `Quantisation`.
         details: Whatever else the workload's own recorder has to tell, as JSON.
     """
 
@@ -103,6 +104,7 @@ class Header:
     missing_weights: list[str] = field(default_factory=list)
     own_weights: bool = False
     unjudged: list[str] = field(default_factory=list)
+    quantisation: dict[str, Any] = field(default_factory=dict)
 
 
 class Tensors(Protocol):
@@ -290,6 +292,8 @@ def _parse_header(text: str, path: str | os.PathLike[str]) -> Header:
         header.scenarios = {name: ScenarioRun(**run) for name, run in values.get("scenarios", {}).items()}
         for run in header.scenarios.values():
             _check_types(run, ScenarioRun())
+        if header.quantisation:
+            _check_types(Quantisation(**header.quantisation), Quantisation(""))
         return header
     except (ValueError, TypeError) as error:
         raise InputError(f"{path}: its header is damaged ({first_line(error)}). Record it again.") from error

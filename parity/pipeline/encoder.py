@@ -27,12 +27,12 @@ from bert_parity.parity.core.results import (
 )
 from bert_parity.parity.core.settings import Settings
 from bert_parity.parity.core.sizes import oracle_module, require_disk
-from bert_parity.parity.core.tensors import CHAIN, FORWARD, Key
+from bert_parity.parity.core.tensors import CHAIN, FORWARD, ROUNDED, ROUNDED_ALONE, Key
 from bert_parity.parity.core.trace import Header, Tensors
 from bert_parity.parity.diagnosis.diagnose import diagnose
 from bert_parity.parity.diagnosis.returned import WRONG_POOLING, explain_returned
 from bert_parity.parity.oracle.model import Oracle
-from bert_parity.parity.pipeline import failures, guesses
+from bert_parity.parity.pipeline import failures, guesses, shipped
 from bert_parity.parity.pipeline.scenarios import add_results, run_alone, suite_for, timeout_for
 from bert_parity.parity.pipeline.stages import Lineup, Started, Traces, Workload, assess
 from bert_parity.parity.runners.pool import Pool, Progress
@@ -40,6 +40,7 @@ from bert_parity.parity.runners.spec import Job, RunFailure, Target
 from bert_parity.parity.verdict import gaps
 from bert_parity.parity.verdict.floors import FlooredReference
 from bert_parity.parity.verdict.judge import Judge, Judgement
+from bert_parity.parity.verdict.quantised import QuantisedTrace
 from bert_parity.parity.verdict.references import ModelReference, OracleReference, Reference
 from bert_parity.parity.verdict.returned import Outputs
 from bert_parity.parity.verdict.scenarios import ScenarioTrace, SuiteJudge, loosened
@@ -71,17 +72,35 @@ class EncoderWorkload(Workload[FixtureSummary]):
         self.suite, self._suites = Suite(), suites
         self._shrinks = shrinks
         self._live: tuple[Pool, Lineup] | None = None  # While the targets can be run again.
-        self._scenario_judge = SuiteJudge(self.settings)
         self._slack: dict[str, float] = {}
         self._keeps_workers = False
         self._plain: Fixture | None = None
-        self._fixture, self._oracle = fixture, oracle_for(fixture, self.settings)
-        self._reference: Reference = OracleReference(self._oracle, settings.forward_only)
+        self._landmarks: str | None = None
+        self._use(fixture, self.settings)
         self._model: Tensors | None = None  # The trace of a reference model, in the tested dtype.
         self._judgements: dict[str, Judgement] = {}
         self._pairs: list[Pair] = []
 
+    @property
+    def fixture(self) -> Fixture:
+        """Once the check has started, as it was fitted to any shipped model."""
+        return self._fixture
+
     def start(self, pool: Pool, lineup: Lineup) -> Started:
+        if any(target.is_file for target in lineup.targets):
+            self._use(*shipped.fitted(pool, lineup.targets, self._fixture, self.settings))
+        started = self._start(pool, lineup)
+        if shipped.refuse_token_types(lineup.targets, started, self._fixture):
+            self._use(shipped.without_token_types(self._fixture), self.settings)
+            return self._start(pool, lineup)
+        return started
+
+    def _use(self, fixture: Fixture, settings: Settings) -> None:
+        self._fixture, self.settings, self._oracle = fixture, settings, oracle_for(fixture, settings)
+        self._reference: Reference = OracleReference(self._oracle, settings.forward_only)
+        self._scenario_judge = SuiteJudge(settings)
+
+    def _start(self, pool: Pool, lineup: Lineup) -> Started:
         fixture, settings = self._fixture, self.settings
         require_disk(fixture, settings.dtype, len(lineup.everyone), pool.folder)
         pool.progress(f"running the targets on {fixture.source}; the oracle uses {self._oracle.xp.__name__}")
@@ -91,14 +110,22 @@ class EncoderWorkload(Workload[FixtureSummary]):
         if lineup.reference:
             job = replace(job, variant=True)
             feeds = self._run_reference(pool, lineup.reference, job)
-            return self._submit(pool, lineup.targets, replace(job, feeds=feeds))
+            return self._submit(pool, lineup.targets, self._fed(pool, lineup, job, feeds))
         # The fused targets go first, since they need not wait for the oracle to work out each layer's input.
         started = self._submit(pool, [target for target in lineup.targets if target.fused], job)
         rest, feeds = [target for target in lineup.targets if not target.fused], None
         if rest and self._oracle.depth > 1 and not settings.dropout:
             with np.errstate(all="ignore"):
                 feeds = pool.store_feeds(self._reference.feeds(), settings)
-        return started | self._submit(pool, rest, replace(job, feeds=feeds))
+        return started | self._submit(pool, rest, self._fed(pool, lineup, job, feeds))
+
+    def _fed(self, pool: Pool, lineup: Lineup, job: Job, feeds: str | None) -> Job:
+        if any(target.is_file for target in lineup.targets):
+            references = [OracleReference(self._oracle, True), *([self._reference] if self._model else [])]
+            with np.errstate(all="ignore"):
+                found = shipped.landmarks(references, self.settings.precision)
+                self._landmarks = pool.store_feeds(found, self.settings)
+        return replace(job, feeds=feeds, landmarks=self._landmarks)
 
     def judge(self, traces: Traces, progress: Progress) -> Result[FixtureSummary]:
         def comparable() -> dict[str, Tensors]:
@@ -111,14 +138,25 @@ class EncoderWorkload(Workload[FixtureSummary]):
             judgements[name].comparisons += outputs.on_its_batch(settings) + outputs.with_other_padding(
                 settings
             )
+        costs = {
+            name: QuantisedTrace(self._oracle, trace).judge(judgements[name])
+            for name, trace in comparable().items()
+            if trace.header.quantisation and not judgements[name].failures
+        }
         results = [
             TargetResult(name, ERROR, reason=reason)
             if (reason := self._odd_parameter(trace))
             else _result(name, trace, judgements[name], fixture, settings)
             for name, trace in traces().items()
         ]
+        for result in results:
+            result.rounding = costs.get(result.name)
         names = list(comparable())
-        pairs = [Pair(names[0], name, found) for name in names if (found := judgements[name].against_first)]
+        pairs = [
+            Pair(names[0], name, found)
+            for name in names
+            if (found := judgements[name].against_first) and not costs.keys() & {names[0], name}
+        ]
         self._pairs = pairs
         self._judge_scenarios([item for item in results if item.name in names], comparable(), progress)
         suite = max((self._suites or {"": self.suite}).values(), key=lambda item: len(item.scenarios))
@@ -179,6 +217,8 @@ class EncoderWorkload(Workload[FixtureSummary]):
         self, oracle: Oracle, trace: Tensors, judgement: Judgement, model: Tensors | None
     ) -> list[Finding]:
         """`model` is the reference's trace of the same batch."""
+        if judgement.failures and (first := judgement.failures[0]).case in (ROUNDED, ROUNDED_ALONE):
+            return [shipped.rounding_finding(first.key)]
         inner = replace(
             judgement, comparisons=[c for c in judgement.comparisons if not c.key.is_other_output]
         )
@@ -282,7 +322,8 @@ class EncoderWorkload(Workload[FixtureSummary]):
         pool.progress(f"shrinking the failure of {name}, {batch} x {length} tokens")
         plain = self._fixture.with_call(PLAIN) if self._plain is None else self._plain
         self._plain = plain
-        found = run_alone(pool, self._target(name), lineup.reference, plain, self.settings, scenario)
+        target = self._target(name)
+        found = run_alone(pool, target, lineup.reference, plain, self.settings, scenario, self._landmarks)
         return found and loosened(found, self._slack.get(name, 1.0))
 
     def _target(self, name: str) -> Target:
@@ -377,7 +418,7 @@ def _module_at(key: Key | None, header: Header, fixture: Fixture) -> str | None:
     writers = (role for role in architecture.roles.values() if role.writes == key.name)
     role = architecture.owner(key.name) or next(writers, None)
     if key.in_encoder:
-        inner = header.modules.get(f"{key.layer}.{role.name}") if role else None
+        inner = header.modules.get(f"{key.layer}.{role.name if role else key.name}")
         return inner or header.modules.get(str(key.layer)) or None
     if key.name == "embeddings.output":
         return header.modules.get("embeddings.word", "").rpartition(".")[0] or None

@@ -66,11 +66,12 @@ def run_alone(
     fixture: Fixture,
     settings: Settings,
     scenario: Scenario,
+    landmarks: str | None = None,
 ) -> ScenarioResult | None:
     """One scenario on a model that has run nothing else. None if there is no verdict, as after a crash."""
     stored, variant = pool.store_scenarios([scenario], fixture), reference is not None
     job = Job(settings, variant=variant, scenarios=stored, only_scenarios=True, keep_worker=True)
-    jobs = [(target, job)]
+    jobs = [(target, replace(job, landmarks=landmarks))]
     if reference:
         loaded = replace(job, settings=replace(settings, keep_weights=False))
         jobs += [(reference, replace(loaded, float64=True)), (reference, loaded)]

@@ -11,6 +11,7 @@ from bert_parity.parity.core.results import (
     ModelSummary,
     Pair,
     Result,
+    RoundingCost,
     SmallestFailure,
     TargetResult,
 )
@@ -102,6 +103,7 @@ def _target(result: TargetResult, subject: FixtureSummary) -> dict[str, Any]:
         "worst_element": seen and _key(seen.key) | position(seen, result.batch or subject),
         "scenarios": scenario_data(result),
         "smallest_failure": result.smallest and _smallest(result.smallest),
+        "rounding": result.rounding and _rounding(result.rounding),
         "findings": [
             _key(item.key) | {"cause": item.cause, "detail": item.detail, "remedy": item.remedy or None}
             for item in result.findings
@@ -128,6 +130,10 @@ def scenario_data(result: TargetResult) -> list[dict[str, Any]]:
         {"name": item.name, "status": item.status} | reason
         for item, reason in zip(result.scenarios, reasons, strict=True)
     ]
+
+
+def _rounding(cost: RoundingCost) -> dict[str, Any]:
+    return vars(cost) | {"layers": [layer._asdict() for layer in cost.layers]}
 
 
 def _smallest(smallest: SmallestFailure) -> dict[str, Any]:

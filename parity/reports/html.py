@@ -112,6 +112,8 @@ def _target(result: TargetResult, report: Result) -> Iterator[str]:
         ]
         yield f"<p>{escape('. '.join(lines))}.</p>"
     yield from (f"<p>{escape(line)}.</p>" for line in wording.pooling_lines(result))
+    if result.rounding:
+        yield _list(wording.rounding_lines(result))
     for pair in report.pairs:
         if pair.second == result.name:
             yield f"<p>With {escape(pair.first)}: {escape(wording.pair_line(pair))}.</p>"

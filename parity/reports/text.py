@@ -28,6 +28,7 @@ def describe(report: Result) -> str:
                 *wording.pairing_lines(result),
                 *wording.pooling_lines(result),
                 *wording.refusal_lines(result),
+                *wording.rounding_lines(result),
             ],
         ),
         not_checked(report) if ran else [],

@@ -32,6 +32,8 @@ from bert_parity.parity.core.tensors import (
     PADDED,
     PROBE,
     QKV,
+    ROUNDED,
+    ROUNDED_ALONE,
     SEGMENTED,
     STIRRED,
     UNTYPED,
@@ -51,6 +53,8 @@ _RUNS = {
     WEIGHTS: "in the loaded weights",
     OWN: "on the check's own batch",
     STIRRED: "with noise added to the weights",
+    ROUNDED: "in the whole stack, with its rounding",
+    ROUNDED_ALONE: "with the layer run alone, with its rounding",
 }
 _MOST_SPELLED = 32  # Entries of a mask.
 _BY_HEAD = (*QKV, "attention.context")
@@ -176,6 +180,23 @@ def pairing_lines(result: TargetResult) -> list[str]:
     assumed = [f"  {first}" + f" (and {len(rest)} alike)" * bool(rest) for first, *rest in kinds.values()]
     heading = ["Ambiguous, and so assumed (--mapping overrides):"] * bool(assumed)
     return [f"Parameters paired: {', '.join(tally)}", *heading, *assumed] if tally else []
+
+
+def rounding_lines(result: TargetResult) -> list[str]:
+    """What a quantised model loses by rounding."""
+    if (cost := result.rounding) is None:
+        return []
+
+    def by_layer(errors: Iterable[float | None]) -> str:
+        return " ".join("-" if error is None else f"{100 * error:.1f}" for error in errors)
+
+    pooler = "" if cost.pooler_cosine is None else f", {cost.pooler_cosine:.4f} of the pooler's outputs"
+    return [
+        f"Rounding to {cost.scheme} moves the last hidden states by {cost.error:.1%}",
+        f"Lowest cosine: {cost.mean_cosine:.4f} of the mean-pooled outputs{pooler}",
+        f"By layer, alone, in %: {by_layer(layer.alone for layer in cost.layers)}",
+        f"By layer, in the stack: {by_layer(layer.in_stack for layer in cost.layers)}",
+    ]
 
 
 def smallest_lines(smallest: SmallestFailure) -> list[str]:

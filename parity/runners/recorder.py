@@ -2,13 +2,22 @@
 
 import contextlib
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 from bert_parity.fixtures.scenarios.call import PLAIN
 from bert_parity.fixtures.scenarios.fixture import Fixture
 from bert_parity.fixtures.scenarios.scenario import Scenario
 from bert_parity.parity.core.probes import probe_fixture, staged_fixture
-from bert_parity.parity.core.tensors import CHAIN, FORWARD, ISOLATED, PROBE, Key
+from bert_parity.parity.core.tensors import (
+    CHAIN,
+    FORWARD,
+    ISOLATED,
+    PROBE,
+    ROUNDED,
+    ROUNDED_ALONE,
+    ROUNDED_WEIGHTS,
+    Key,
+)
 from bert_parity.parity.core.trace import STAGE, STILL, Header, Trace, TraceWriter
 from bert_parity.parity.runners.returned import record_survey
 from bert_parity.parity.runners.run import Run
@@ -59,9 +68,10 @@ def _record_fixture(
     if not target.built_in and not job.settings.dropout:
         first = output.tobytes() if plain else _output_again(runner, chain)
         header.repeatable = _output_again(runner, chain) == first
-    if job.feeds and runner.takes_feeds:
-        with contextlib.closing(Trace(job.feeds)) as feeds:
-            runner.run(replace(chain, case=ISOLATED, feeds=feeds, differentiated=set()))
+    _run_each_layer(runner, chain, ISOLATED)
+    if runner.quantisation:
+        header.quantisation = asdict(runner.quantisation)
+        _record_rounded(runner, chain)
     return chain
 
 
@@ -69,6 +79,20 @@ def _with_other_weights(chain: Run) -> Iterator[tuple[str, Fixture]]:
     yield PROBE, probe_fixture(chain.fixture, chain.job.settings.precision)
     for active in range(chain.depth if _needs_stages(chain) else 0):
         yield f"{STAGE}{active}", staged_fixture(chain.fixture, active)
+
+
+def _run_each_layer(runner: Runner, chain: Run, case: str) -> None:
+    if chain.job.feeds and runner.takes_feeds:
+        with contextlib.closing(Trace(chain.job.feeds)) as feeds:
+            runner.run(replace(chain, case=case, feeds=feeds, differentiated=set()))
+
+
+def _record_rounded(runner: Runner, chain: Run) -> None:
+    for key, array in runner.rounded_weights.items():
+        chain.writer.write(ROUNDED_WEIGHTS, key, array)
+    with runner.rounding():
+        runner.run(replace(chain, case=ROUNDED))
+        _run_each_layer(runner, chain, ROUNDED_ALONE)
 
 
 def _output_again(runner: Runner, chain: Run) -> bytes:

@@ -7,6 +7,7 @@ a `Runner`, and give it a row in `spec.RUNTIMES`. It may have a `preload(target)
 import contextlib
 import importlib
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import replace
 from types import ModuleType
 from typing import Any
@@ -14,9 +15,11 @@ from typing import Any
 import numpy as np
 
 from bert_parity.fixtures.model.config import BertConfig
+from bert_parity.fixtures.model.precision import Quantisation
 from bert_parity.fixtures.scenarios.call import PLAIN
 from bert_parity.fixtures.scenarios.fixture import Fixture
 from bert_parity.fixtures.scenarios.scenario import Scenario
+from bert_parity.parity.core.tensors import Key
 from bert_parity.parity.core.trace import Header
 from bert_parity.parity.runners.run import Run
 from bert_parity.parity.runners.spec import Job, Target
@@ -29,11 +32,15 @@ class Runner(ABC):
         has_gradients: It can run a scenario backward.
         takes_feeds: It can run each layer alone, on the input and the gradient in `Run.feeds`.
         replays_dropout: Its dropout masks are those of `Settings.dropout_key`.
+        quantisation: How it rounds, if it is quantised. It then runs without that, except under `rounding`.
+        rounded_weights: The values that its integer parameters stand for.
     """
 
     has_gradients = False
     takes_feeds = False
     replays_dropout = True
+    quantisation: Quantisation | None = None
+    rounded_weights: Mapping[Key, np.ndarray]
 
     @abstractmethod
     def run(self, run: Run) -> np.ndarray:
@@ -56,6 +63,9 @@ class Runner(ABC):
         """After the fixture's own run: record any weights that the model holds in place of the fixture's."""
 
     def dropout_disabled(self) -> contextlib.AbstractContextManager[Any]:
+        return contextlib.nullcontext()
+
+    def rounding(self) -> contextlib.AbstractContextManager[Any]:
         return contextlib.nullcontext()
 
 

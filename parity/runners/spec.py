@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from bert_parity.fixtures.core.errors import InputError
+from bert_parity.fixtures.core.errors import InputError, require_file
 from bert_parity.parity.core.settings import Settings
 
 # Name: (framework, whether it runs on the shared kernels, the function in its framework's module).
@@ -27,7 +27,11 @@ RUNTIMES = {
     "|".join(BUILT_IN): "built_in",
     HUGGING_FACE: "hugging_face",
     r"(.*\.py|.*/.*|[A-Za-z_]\w*(\.[A-Za-z_]\w*)*):[^\W\d]\w*": "user_model",
+    _SHIPPED: "shipped.graph_runner",
 }
+
+# The whole reason for which a model that keeps its own embeddings turns a fixture down.
+NO_TOKEN_TYPES = "It takes no token_type_ids, and the fixture's are not all 0."
 
 
 class CannotRun(Exception):
@@ -49,16 +53,16 @@ class RunFailure:
 
 @dataclass(frozen=True)
 class Target:
-    """A built-in's name or FILE.py:FUNCTION, run in its own process; or a `function`, run in this one."""
+    """A built-in, a file or FILE.py:FUNCTION, run in its own process; or a `function`, run in this one."""
 
     name: str
     function: Callable[[Any], Any] | None = None
 
     @classmethod
-    def of(cls, given: str | Callable[[Any], Any]) -> "Target":
-        if isinstance(given, str):
-            _check_name(given)
-            return cls(given)
+    def of(cls, given: str | os.PathLike[str] | Callable[..., Any]) -> "Target":
+        if isinstance(given, str | os.PathLike):
+            _check_name(name := os.fspath(given))
+            return cls(name)
         if not callable(given):
             raise InputError(f"The target {given!r} is no model. Give a name, a function or a model.")
         if hasattr(given, "named_parameters") and not isinstance(given, type):
@@ -95,6 +99,7 @@ class Job:
     Attributes:
         trace: Where to write. The pool fills it in.
         feeds: A trace of the inputs and gradients on which to run each layer alone.
+        landmarks: A trace of the values by which the tensors in a shipped file are recognised.
         float64: Compute in float64, on values that are still rounded to the tested dtype.
         variant: The model may have parameters that BERT has not.
         recorder: The module whose `record(target, inputs, job, writer, header)` does the work.
@@ -113,6 +118,7 @@ class Job:
     scenarios: str | None = None
     only_scenarios: bool = False
     keep_worker: bool = False
+    landmarks: str | None = None
 
     @property
     def compute_dtype(self) -> str:
@@ -125,7 +131,12 @@ def names_file(location: str) -> bool:
 
 def _check_name(name: str) -> None:
     if Target(name).runtime is None:
-        raise InputError(f"Unknown target {name!r}. Give FILE.py:FUNCTION, or one of {', '.join(BUILT_IN)}.")
+        raise InputError(
+            f"Unknown target {name!r}. Give FILE.py:FUNCTION, a file that ends in .onnx, .pt2, .json "
+            f"or .pdmodel, or one of {', '.join(BUILT_IN)}."
+        )
+    if Target(name).is_file:
+        return require_file(name)
     location = name.rpartition(":")[0] or name
     if names_file(location) and not Path(location).is_file():
         raise InputError(f"{location}: no such file. Check the path in the target {name!r}.")

@@ -1,4 +1,4 @@
-"""A user's target: a function of the config, or FILE.py:FUNCTION, that returns a framework's module."""
+"""A user's target: a function of the config, or FILE.py:FUNCTION, that returns a module or a callable."""
 
 import contextlib
 import importlib
@@ -27,6 +27,8 @@ from bert_parity.parity.runners.framework import (
 )
 from bert_parity.parity.runners.module_runner import ModuleRunner, is_fused
 from bert_parity.parity.runners.runner import Runner
+from bert_parity.parity.runners.shipped.function import Function
+from bert_parity.parity.runners.shipped.runner import ShippedRunner
 from bert_parity.parity.runners.spec import CannotRun, Job, Target, names_file
 
 
@@ -45,21 +47,26 @@ def opened(target: Target, fixture: Fixture, config: BertConfig, job: Job) -> It
             return framework
 
         framework, returned = _built(target, prepared, config)
+        if framework is None:
+            yield ShippedRunner(Function(returned), fixture, job)
+            return
         module = _body(returned)
+        kind = stack.enter_context(_runner_type(framework, module))
         backend = stack.enter_context(serving(framework, is_fused(framework, module), job))
         if job.settings.dropout and "dropout_key" not in argument_names(module):
             raise CannotRun(
                 "it cannot take our dropout masks: its forward has no dropout_key argument. "
                 "Leave out --dropout"
             )
-        runner = ModuleRunner(target, fixture, job, framework, backend, module)
+        runner = kind(target, fixture, job, framework, backend, module)
         runner.unjudged += [] if module is returned else ["its task head"]
         yield runner
 
 
 def _built(
     target: Target, prepared: Callable[[str], Framework], config: BertConfig
-) -> tuple[Framework, Module]:
+) -> tuple[Framework | None, Any]:
+    """A framework's module with that framework, or a plain callable with None."""
     function = user_function(target)
     for name in imported_frameworks():
         prepared(name)
@@ -67,7 +74,23 @@ def _built(
     for name in imported_frameworks():  # The function may have imported one.
         if isinstance(module, prepared(name).module_type):
             return prepared(name), module
-    raise InputError(f"It returned {type(module).__name__}. Return a torch.nn.Module or a paddle.nn.Layer.")
+    if callable(module) and not isinstance(module, type):
+        return None, module
+    raise InputError(
+        f"It returned {type(module).__name__}. "
+        "Return a torch.nn.Module, a paddle.nn.Layer or a callable over NumPy arrays."
+    )
+
+
+@contextlib.contextmanager
+def _runner_type(framework: Framework, module: Module) -> Iterator[type[ModuleRunner]]:
+    if framework.name != "torch":
+        yield ModuleRunner
+        return
+    from bert_parity.parity.runners import int8_linears  # It imports PyTorch.
+
+    with int8_linears.stand_ins(module) as is_quantised:
+        yield int8_linears.Int8Runner if is_quantised else ModuleRunner
 
 
 def _body(module: Module) -> Module:

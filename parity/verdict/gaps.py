@@ -86,7 +86,7 @@ def _of_outer(header: Header, judgement: Judgement) -> Iterator[str]:
     compared = {(item.key.name.partition(".")[0], item.key.direction) for item in judgement.comparisons}
     for end in ("embeddings", "pooler") if header.embedded.get("pooler") else ("embeddings",):
         if (end, FORWARD) not in compared:
-            yield f"{end}.output, which the reference does not show"
+            yield f"{end}.output, which it or the reference does not show"
         elif (end, BACKWARD) not in compared and not header.forward_only:
             yield f"the gradients of the {end}"
 

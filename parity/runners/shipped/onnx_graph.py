@@ -111,9 +111,6 @@ class _File(_Steps):
         graph.constants, graph.private = {**self.constants, **constants}, unrounded.private
         return graph
 
-    def literal(self) -> Graph:
-        return _Steps(self._model, self._nodes, self._stored)
-
 
 def _session(model: str | bytes, optimised: bool) -> onnxruntime.InferenceSession:
     options, levels = onnxruntime.SessionOptions(), onnxruntime.GraphOptimizationLevel

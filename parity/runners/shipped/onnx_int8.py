@@ -12,7 +12,7 @@ import onnx
 from onnx import helper
 
 from bert_parity.fixtures.core.errors import InputError
-from bert_parity.fixtures.model.precision import Quantisation, Quantiser
+from bert_parity.fixtures.model.precision import Quantisation
 from bert_parity.parity.runners.shipped.program import Arrays
 
 Node = onnx.NodeProto
@@ -20,6 +20,8 @@ Node = onnx.NodeProto
 _MOVES = ("Gather", "Identity", "Reshape", "Slice", "Split", "Squeeze", "Transpose", "Unsqueeze")
 _LINEAR = ("Add", "Conv", "Gemm", "MatMul")
 _UNCOVERED = ("QLinear", "QGemm", "QOrdered", "ConvInteger", "MatMulNBits", "MatMulBnb4", "GatherBlockQuant")
+# A calibrated range has to hold every batch, and a symmetric one both signs: one batch may use half of it.
+_STATIC_LEVELS = 128
 _COVERED = "Dynamic and QDQ int8 are covered: quantise with quantize_dynamic, or with QuantFormat.QDQ."
 
 
@@ -70,9 +72,9 @@ class Unrounded:
 
     def _scheme(self, operators: set[str]) -> Quantisation | None:
         if "QuantizeLinear" in operators:
-            return Quantisation("static int8 (QDQ)")
+            return Quantisation("static int8 (QDQ)", _STATIC_LEVELS, everywhere=True)
         if operators & {"DynamicQuantizeLinear", "DynamicQuantizeMatMul"}:
-            return Quantisation("dynamic int8", Quantiser(levels=256) if self._only_dense else None)
+            return Quantisation("dynamic int8", 256, everywhere=not self._only_dense)
         return Quantisation("int8 weights") if operators else None
 
     def _quantise(self, node: Node) -> None:

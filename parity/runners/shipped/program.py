@@ -80,10 +80,6 @@ class Graph(Program):
         """A quantised graph with the same steps and scales, that rounds nothing and has these constants."""
         raise NotImplementedError
 
-    def literal(self) -> "Graph":
-        """A quantised graph that rounds exactly where the file says, with no step fused into another."""
-        return self
-
 
 def ancestors(
     reads: Mapping[str, Sequence[str]], names: Iterable[str], ends: Collection[str] = ()

@@ -72,11 +72,6 @@ def before_rounding(
     return restored, stored
 
 
-def is_rounding(held: np.ndarray, steps: np.ndarray, parameter: np.ndarray) -> bool:
-    """Whether a quantised matrix is this parameter, as well as its integers can hold it."""
-    return _uses_its_range(held, steps) and _is_nearest(held, steps, parameter)
-
-
 class Differing(NamedTuple):
     """
     Attributes:
