@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils._pytree import tree_map_only
 
 from bert_parity.encoders.pytorch.bridge import BRIDGE
@@ -34,6 +35,19 @@ def _copies(outputs: Any) -> Any:
     return tree_map_only(torch.Tensor, lambda tensor: tensor.detach().clone(), outputs)
 
 
+def _built_in(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+    """What a graph holds of an optimiser as constants: its numbers, and the addresses of its tensors."""
+    # `load_state_dict` replaces the state. The old one is kept, so that no other takes its id.
+    constants: dict[str, Any] = {"state": (id(optimizer.state), optimizer.state)}
+    for group in optimizer.param_groups:
+        for name, value in group.items():
+            items = value if isinstance(value, list | tuple) else [value]
+            constants.setdefault(name, []).extend(
+                [x.data_ptr() if isinstance(x, torch.Tensor) else x for x in items]
+            )
+    return constants
+
+
 class CapturedStep:
     """`CapturedStep(step)(**batch)` is `step(**batch)`, at almost no cost to the host.
 
@@ -43,7 +57,7 @@ class CapturedStep:
 
     There is a graph for each batch shape and each range of token counts in `attention_mask`, so pad to one
     length: the fused layers skip padding. Beyond `most_graphs` graphs, or shapes, a new kind of batch runs
-    eagerly.
+    eagerly. A change to the optimiser that the graphs would miss is refused.
     """
 
     def __init__(self, step: Callable[..., Any], *, most_graphs: int = 64) -> None:
@@ -52,6 +66,7 @@ class CapturedStep:
         self._step, self._most_graphs = step, most_graphs
         self._shapes: dict[Hashable, _Shape] = {}
         self._graph_count = 0
+        self._optimizers: dict[torch.optim.Optimizer, dict[str, Any]] = {}
         self._stream, self._pool = torch.cuda.Stream(), torch.cuda.graph_pool_handle()
 
     def __call__(self, **batch: Any) -> Any:
@@ -59,6 +74,7 @@ class CapturedStep:
         for name in batch.keys() - tensors.keys():
             if not isinstance(batch[name], int | float | str | None):
                 raise TypeError(f"{name} is a {type(batch[name]).__name__}; give tensors, numbers or strings")
+        self._check_optimizers()
         key = tuple((name, (x.shape, x.dtype) if name in tensors else x) for name, x in batch.items())
         if (shape := self._shapes.get(key)) is None:
             # The first batch of a shape runs eagerly, which builds the optimiser's state and compiles
@@ -79,6 +95,19 @@ class CapturedStep:
         graph.replay()
         return _copies(outputs)
 
+    def _note_optimizer(self, optimizer: torch.optim.Optimizer, *arguments: Any) -> None:
+        if torch.cuda.is_current_stream_capturing():  # else it is another thread's
+            self._optimizers[optimizer] = _built_in(optimizer)
+
+    def _check_optimizers(self) -> None:
+        for optimizer, captured in self._optimizers.items():
+            now = _built_in(optimizer)
+            if changed := [name for name, value in captured.items() if now.get(name) != value]:
+                raise RuntimeError(
+                    f"the optimiser's {' and '.join(changed)} changed after the step was captured. Make a "
+                    "new CapturedStep; for a schedule, give the optimiser its lr as a tensor on the GPU"
+                )
+
     def _run_eagerly(self, inputs: dict[str, Any]) -> Any:
         """On the stream of the captures, to which autograd ties each parameter's accumulation."""
         current = torch.cuda.current_stream()
@@ -92,7 +121,8 @@ class CapturedStep:
         graph = torch.cuda.CUDAGraph()
         told = BRIDGE.counting(inputs["attention_mask"], *counts) if counts else nullcontext()
         # A DataLoader's pinning thread may allocate meanwhile, which the default mode takes for an error.
-        with told, torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
+        capture = torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local")
+        with told, register_optimizer_step_pre_hook(self._note_optimizer), capture:
             outputs = tree_map_only(torch.Tensor, torch.Tensor.detach, self._step(**inputs))
         self._graph_count += 1
         return graph, outputs

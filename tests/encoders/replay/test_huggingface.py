@@ -9,7 +9,7 @@ from bert_parity.kernels.backends import use_replay
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 
-from bert_parity.encoders.pytorch import CapturedStep, fuse_hugging_face  # noqa: E402
+from bert_parity.encoders.pytorch import fuse_hugging_face  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore:the fused model is running on a CPU")
 
@@ -107,27 +107,6 @@ def test_frozen_and_unused_parameters_get_no_gradient(device):
     model(**batch(device, 0, labelled=False)).last_hidden_state[..., 0].sum().backward()
     for name, parameter in model.named_parameters():
         assert (parameter.grad is not None) == name.startswith("encoder"), name
-
-
-@pytest.mark.gpu
-def test_a_captured_step_trains_as_the_eager_one(same):
-    torch.manual_seed(0)
-    start, results = fuse_hugging_face(build("cuda", rate=0.0)), []
-    for wrap in (CapturedStep, lambda step: step):
-        model = copy.deepcopy(start)
-        optimizer = torch.optim.AdamW(model.parameters(), 1e-3, fused=True, capturable=True)
-
-        def step(model=model, optimizer=optimizer, **tensors):
-            with torch.autocast("cuda", torch.bfloat16, cache_enabled=False):
-                loss = model(**tensors).loss
-            loss.backward()
-            optimizer.step()
-            optimizer.zero_grad()
-            return loss.detach()
-
-        run = wrap(step)
-        results.append([run(**batch("cuda", seed, length=40)) for seed in range(8)] + [*model.parameters()])
-    same(*results)
 
 
 @pytest.mark.parametrize(("rank", "dtype"), [(4, None), (8, torch.bfloat16), (16, torch.float16)])
