@@ -103,7 +103,7 @@ class Blueprint:
 
     def at(self, index: int) -> Blueprint:
         """For one layer."""
-        form = form_of(self.architecture, index)
+        form = form_of(self.architecture, index, self.config.hidden_size // self.config.num_attention_heads)
         if form.attention_norm != "none":
             return replace(self, form=form)
         slots = tuple(slot for slot in self.slots if slot.role != "attention_norm")

@@ -5,9 +5,10 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from bert_parity.fixtures.model.architecture import Architecture
+from bert_parity.kernels.core.positions import rotary_frequencies
 
 # T5's buckets as MPNet has them: one for each distance below 8, then steps of about sqrt(2).
-_BUCKET_STARTS = (*range(8), 8, 12, 16, 23, 32, 46, 64, 91)
+BUCKET_STARTS = (*range(8), 8, 12, 16, 23, 32, 46, 64, 91)
 
 
 class LayerForm(NamedTuple):
@@ -22,7 +23,8 @@ class LayerForm(NamedTuple):
     gated: bool = False
     """The first feed-forward weight holds gates and then ups."""
     window: int | None = None
-    rotary_theta: float | None = None
+    frequencies: tuple[float, ...] = ()
+    """Of rotary positions, for each pair of a head's features."""
     bucket_starts: tuple[int, ...] = ()
     """Of the relative bias, if there is one."""
     without_dropout: tuple[str, ...] = ()
@@ -30,20 +32,20 @@ class LayerForm(NamedTuple):
 
     @property
     def needs_positions(self) -> bool:
-        return self.window is not None or self.rotary_theta is not None or bool(self.bucket_starts)
+        return self.window is not None or bool(self.frequencies or self.bucket_starts)
 
 
 BERT_FORM = LayerForm()
 
 
-def form_of(architecture: Architecture, index: int) -> LayerForm:
+def form_of(architecture: Architecture, index: int, head_size: int) -> LayerForm:
     layer = architecture.at(index)
     return LayerForm(
         attention_norm=layer.attention.order.value,
         ffn_norm=layer.feed_forward.order.value,
         gated=layer.is_gated,
         window=layer.window,
-        rotary_theta=layer.rotary_theta,
-        bucket_starts=_BUCKET_STARTS if layer.relative_bias else (),
+        frequencies=rotary_frequencies(head_size, layer.rotary_theta) if layer.rotary_theta else (),
+        bucket_starts=BUCKET_STARTS if layer.relative_bias else (),
         without_dropout=layer.without_dropout,
     )

@@ -83,11 +83,10 @@ class Layer(NamedTuple):
         return {"mask": self.batch.mask, "dropout": dropout, "window": self.form.window, "bias": bias}
 
     def rotation(self, ctx: Context) -> Rotation | None:
-        if self.form.rotary_theta is None:
+        if not self.form.frequencies:
             return None
-        weight = self.weights.qkv_weight
-        head_size = weight.shape[1] // self.spec.heads
-        return ops.plan_rotation(ctx, self.batch.sequences, head_size, self.form.rotary_theta, weight.dtype)
+        dtype = self.weights.qkv_weight.dtype
+        return ops.plan_rotation(ctx, self.batch.sequences, self.form.frequencies, dtype)
 
 
 def saved_layouts(

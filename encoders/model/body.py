@@ -17,6 +17,8 @@ SEPARATE_QKV = (0, 3, 3, *[1] * 10)
 """The same with the query's, key's and value's weights, then their biases, in place of the first two."""
 ORIGINS = -1
 """Among `Step.arguments`, it stands for the origins of the rows."""
+ABSENT = -2
+"""It stands for None: a bias, a norm or a table that the model lacks."""
 POSITIONS = (1, ORIGINS)
 """The further arguments of a layer whose form needs positions. The first is the relative bias's table."""
 
@@ -56,8 +58,9 @@ class Step(NamedTuple):
         mask: Tensor | None = None,
         origins: Tensor | None = None,
     ) -> Tensor:
+        others = {0: mask, ORIGINS: origins, ABSENT: None}
         groups = [
-            [next(parameters) for _ in range(count)] if count > 0 else [origins if count == ORIGINS else mask]
+            [next(parameters) for _ in range(count)] if count > 0 else [others[count]]
             for count in self.arguments
         ]
         joined = iter(bridge.join([group for group in groups if len(group) > 1]))
@@ -83,6 +86,8 @@ class Body:
     """False if a step needs its framework, and not just any bridge."""
     final_norm: Step | None = None
     order: Order = ()
+    projection: Step | None = None
+    """Follows the embeddings."""
 
     @functools.cached_property
     def needs_origins(self) -> bool:
@@ -108,8 +113,8 @@ class Body:
             iter(in_order(parameters, self.order)),
             [],
         )
-        if self.embeddings:
-            x = self.embeddings.run(bridge, x, table, remaining, key)
+        for step in filter(None, (self.embeddings, self.projection)):
+            x = step.run(bridge, x, table, remaining, key)
         for number, layer in enumerate(self.layers, start=1):
             x = layer.run(bridge, x, table, remaining, key, origins=origins)
             if self.final_norm and number == len(self.layers):

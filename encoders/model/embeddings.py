@@ -5,7 +5,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from bert_parity.encoders.core.operation import Buffers, Call, Operation, Wanted, as_rows, checked_float
+from bert_parity.encoders.core.operation import (
+    Buffers,
+    Call,
+    Operation,
+    Wanted,
+    as_float,
+    as_rows,
+    checked_float,
+)
 from bert_parity.encoders.layer.packing import planned
 from bert_parity.kernels import ops
 from bert_parity.kernels.core.buffer import Buffer
@@ -44,9 +52,10 @@ class IndexTokens(Operation):
 
 @dataclass(frozen=True)
 class Embeddings(Operation):
-    """(lookups, sequence table, word, type and position tables, the norm's gain and bias) -> [rows, hidden].
+    """(lookups, sequence table, *the tables of `ops.embed`, the norm's gain and bias) -> [rows, hidden].
 
-    It is `dropout(LayerNorm(the sum of the three embeddings))` in the word table's dtype, autocast or not.
+    It is `dropout(LayerNorm(the sum of the embeddings))` in the word table's dtype, autocast or not. The bias
+    and any table but the first may be None.
     """
 
     eps: float
@@ -57,10 +66,13 @@ class Embeddings(Operation):
 
     def forward(self, call: Call, inputs: Buffers) -> Sequence[Buffer]:
         ctx, (lookups, table, *given) = call.ctx, inputs
-        checked = [checked_float(ctx, "a parameter of the embeddings", parameter) for parameter in given]
-        words, types, positions, gain, bias = ops.convert_all(ctx, checked, given[0].dtype)
+        checked = [
+            checked_float(ctx, "a parameter of the embeddings", parameter) for parameter in given if parameter
+        ]
+        converted = iter(ops.convert_all(ctx, checked, given[0].dtype))
+        *tables, gain, bias = [parameter and next(converted) for parameter in given]
         sequences = planned(table, lookups.shape[0])
-        summed = ops.embed(ctx, lookups, words, types, positions)
+        summed = ops.embed(ctx, lookups, *tables)
         out, _, statistics = ops.layer_norm(ctx, summed, gain, bias, self.eps, sequences=sequences)
         if dropout := call.dropout(self.dropout, _DROPOUT_SITE, sequences):
             out = ops.elementwise(ctx, out, dropout=dropout)
@@ -79,9 +91,38 @@ class Embeddings(Operation):
         norm = ops.layer_norm_gradient(
             ctx, d_out, summed, statistics, gain, sequences=sequences, dtype=gain_dtype, bias_dtype=bias_dtype
         )
-        columns, paddings = permute(lookups, 1, 0), (self.word_padding, None, self.position_padding)
+        columns, paddings = permute(lookups, 1, 0), (self.word_padding, None, self.position_padding, None)
         d_tables = [
             dtype and ops.sum_by_id(ctx, norm.summed, select(columns, at), rows.shape[0], dtype, padding)
-            for at, (rows, dtype, padding) in enumerate(zip(tables, table_dtypes, paddings, strict=True))
+            for at, (rows, dtype, padding) in enumerate(zip(tables, table_dtypes, paddings, strict=False))
         ]
         return None, None, *d_tables, norm.gain, norm.bias
+
+
+@dataclass(frozen=True)
+class Projection(Operation):
+    """(rows, sequence table, weight, bias or None) -> the rows at the layers' width, in `dtype`."""
+
+    dtype: str
+
+    def forward(self, call: Call, inputs: Buffers) -> Sequence[Buffer]:
+        ctx, (x, _, weight, bias) = call.ctx, inputs
+        operands = [
+            given and as_float(ctx, "the projection", given, self.dtype) for given in (x, weight, bias)
+        ]
+        return ops.linear(ctx, *operands)[:1]
+
+    def backward(
+        self, call: Call, inputs: Buffers, saved: Buffers, d_results: Buffers, wanted: Wanted
+    ) -> Buffers:
+        ctx, (x_dtype, _, weight_dtype, bias_dtype) = call.ctx, wanted
+        x, weight = (ops.convert(ctx, given, self.dtype) for given in (inputs[0], inputs[2]))
+        d_out = as_rows(ctx, "the projection's gradient", d_results[0], self.dtype)
+        d_x = d_weight = d_bias = None
+        if weight_dtype or bias_dtype:
+            d_weight, d_bias = ops.linear_weight_gradient(
+                ctx, d_out, x, dtype=weight_dtype, bias_dtype=bias_dtype
+            )
+        if x_dtype:
+            d_x = ops.convert(ctx, ops.linear_input_gradient(ctx, d_out, weight), x_dtype)
+        return d_x, None, d_weight, d_bias

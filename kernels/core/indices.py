@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from bert_parity.kernels.core.buffer import Buffer
 
 LOOKUP_WIDTH = 4
-"""A token's lookups are int32: its word, token type and position, and a zero that fills 16 bytes."""
+"""A token's lookups are int32: its word, token type and position, and ERNIE's task type, which is 0."""
 
 
 @dataclass(slots=True)

@@ -46,7 +46,7 @@ def turns_dtype(dtype: str) -> str:
     return "float32" if dtype == "float32" else "float16"
 
 
-def rotary_frequencies(head_size: int, theta: float) -> np.ndarray:
+def rotary_frequencies(head_size: int, theta: float) -> tuple[float, ...]:
     """Radians for each position. Models are trained with float32 angles, whatever their dtype."""
     exponents = np.arange(0, head_size, 2, dtype=np.float32) / np.float32(head_size)
-    return 1 / (float(theta) ** exponents.astype(np.float64)).astype(np.float32)
+    return tuple((1 / (float(theta) ** exponents.astype(np.float64)).astype(np.float32)).tolist())

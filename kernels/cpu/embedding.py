@@ -30,9 +30,11 @@ def index_tokens(ids: TokenIds, mask: Buffer | None, *, index: MaskIndex, lookup
     index.counts.array()[4:] = (found < 0).any(axis=-1).sum(), (entries[:, :1] == 0).sum()
 
 
-def embed(lookups: Buffer, tables: tuple[Buffer, ...], *, out: Buffer) -> None:
+def embed(lookups: Buffer, tables: tuple[Buffer | None, ...], *, out: Buffer) -> None:
     total = np.zeros(out.shape, np.float32)
     for ids, table in zip(lookups.array().T, tables, strict=False):
+        if table is None:
+            continue
         inside = (ids >= 0) & (ids < table.shape[0])
         total[inside] += table.array()[ids[inside]].astype(np.float32)
         total[~inside] = np.nan

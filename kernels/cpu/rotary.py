@@ -5,14 +5,11 @@ from __future__ import annotations
 import numpy as np
 
 from bert_parity.kernels.core.buffer import Buffer
-from bert_parity.kernels.core.positions import rotary_frequencies
 from bert_parity.kernels.core.sequences import Sequences
 
 
-def make_turns(sequences: Sequences, theta: float, *, turns: Buffer) -> None:
-    angles = np.outer(
-        sequences.host_positions().astype(np.float32), rotary_frequencies(turns.shape[1], theta)
-    )
+def make_turns(sequences: Sequences, frequencies: tuple[float, ...], *, turns: Buffer) -> None:
+    angles = np.outer(sequences.host_positions().astype(np.float32), np.array(frequencies, np.float32))
     turns.array()[...] = np.hstack([np.cos(angles), np.sin(angles)])
 
 

@@ -30,14 +30,22 @@ def index_tokens(ctx: Context, ids: TokenIds, mask: Buffer | None) -> tuple[Mask
     return index, lookups
 
 
-def embed(ctx: Context, lookups: Buffer, words: Buffer, types: Buffer, positions: Buffer) -> Buffer:
-    """The sum of each token's three rows, rounded once. An id outside its table gives NaN."""
+def embed(ctx: Context, lookups: Buffer, words: Buffer, *others: Buffer | None) -> Buffer:
+    """The sum of each token's rows, rounded once. An id outside its table gives NaN.
+
+    `others` are the tables for the further columns of the lookups, of which any may be absent.
+    """
     width = require_matrix(ctx, "the word table", words)[1]
-    for name, table in (("the token type table", types), ("the position table", positions)):
-        require(ctx, name, table, (require_matrix(ctx, name, table)[0], width), words.dtype)
+    if len(others) >= LOOKUP_WIDTH:
+        raise ValueError(f"a token has {LOOKUP_WIDTH} lookups, too few for {1 + len(others)} tables")
+    for name, table in zip(
+        ("the token type table", "the position table", "the task table"), others, strict=False
+    ):
+        if table:
+            require(ctx, name, table, (require_matrix(ctx, name, table)[0], width), words.dtype)
     require(ctx, "the lookups", lookups, (*lookups.shape[:1], LOOKUP_WIDTH), "int32")
     out = ctx.empty((lookups.shape[0], width), words.dtype)
-    ctx.run(cpu.embed, cuda.embed, lookups, (words, types, positions), out=out)
+    ctx.run(cpu.embed, cuda.embed, lookups, (words, *others), out=out)
     return out
 
 

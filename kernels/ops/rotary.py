@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-
 from bert_parity.kernels.context import Context
 from bert_parity.kernels.core.positions import Rotation, turns_dtype
 from bert_parity.kernels.core.sequences import Sequences
@@ -12,16 +10,13 @@ from bert_parity.kernels.cuda.rows import rotary as cuda
 from bert_parity.kernels.ops.checks import require_float, require_sequences
 
 
-def plan_rotation(ctx: Context, sequences: Sequences, head_size: int, theta: float, dtype: str) -> Rotation:
-    """Pair m of a head turns by `position * theta ** (-2 * m / head_size)`. `dtype` is the heads'."""
-    if head_size % 2 or not 0 < head_size <= cuda.MAX_HEAD_SIZE:
-        raise ValueError(
-            f"rotary positions need an even head size up to {cuda.MAX_HEAD_SIZE}, not {head_size}"
-        )
-    if not 0 < theta < math.inf:
-        raise ValueError(f"the rotary theta must be positive and finite, not {theta}")
+def plan_rotation(ctx: Context, sequences: Sequences, frequencies: tuple[float, ...], dtype: str) -> Rotation:
+    """Pair m of a head turns by `position * frequencies[m]`. `dtype` is the heads'."""
+    head_size = 2 * len(frequencies)
+    if not 0 < head_size <= cuda.MAX_HEAD_SIZE:
+        raise ValueError(f"rotary positions need a head size up to {cuda.MAX_HEAD_SIZE}, not {head_size}")
     require_float("the heads' dtype", dtype)
     require_sequences(ctx, "the sequences", sequences, sequences.rows)
     turns = ctx.empty((sequences.rows, head_size), turns_dtype(dtype))
-    ctx.run(cpu.make_turns, cuda.make_turns, sequences, theta, turns=turns)
+    ctx.run(cpu.make_turns, cuda.make_turns, sequences, frequencies, turns=turns)
     return Rotation(turns)

@@ -95,7 +95,7 @@ def families(ctx, dtype="bfloat16", size=64):
     """What ModernBERT's and MPNet's training steps add to BERT's."""
     x, qkv, gain = (nothing(shape, dtype) for shape in ((300, 12 * size), (300, 36 * size), (12 * size,)))
     sequences, heads = ops.uniform_sequences(ctx, 3, 100), split_heads(qkv, 12, 3)
-    rotation = ops.plan_rotation(ctx, sequences, size, 1e4, dtype)
+    rotation = ops.plan_rotation(ctx, sequences, (1.0,) * (size // 2), dtype)
     ops.rotary_linear(ctx, x, nothing((36 * size, 12 * size), dtype), None, rotation, 24 * size)
     gated, halves = ops.gated_linear(
         ctx, x, nothing((256, 12 * size), dtype), None, "gelu_erf", keep_preactivation=True

@@ -9,7 +9,7 @@ import pytest
 from bert_parity.kernels import ops
 from bert_parity.kernels.core.buffer import split_heads
 from bert_parity.kernels.core.dropout import Dropout, attention_keep, keep_scale
-from bert_parity.kernels.core.positions import RelativeBias
+from bert_parity.kernels.core.positions import RelativeBias, rotary_frequencies
 from bert_parity.kernels.core.sequences import bucket
 from bert_parity.kernels.cuda.attention import attention as launcher
 
@@ -79,7 +79,9 @@ def run(rig, dtype, qkv, d_out, sequences, rotary=False, **options):
     packed, upstream = rig.put(qkv.reshape(rows, -1), dtype), rig.put(d_out.reshape(rows, -1), dtype)
     inputs, d_qkv = (*split_heads(packed, HEADS, 3), sequences), rig.allocate(packed.shape, dtype)
     context, statistics = ops.attention(rig.ctx, *inputs, **options)
-    options["rotation"] = ops.plan_rotation(rig.ctx, sequences, size, THETA, dtype) if rotary else None
+    options["rotation"] = (
+        ops.plan_rotation(rig.ctx, sequences, rotary_frequencies(size, THETA), dtype) if rotary else None
+    )
     into = split_heads(d_qkv, HEADS, 3)
     d_table = ops.attention_gradient(rig.ctx, upstream, context, statistics, *inputs, into=into, **options)
     return rig.get(context).reshape(d_out.shape), rig.get(d_qkv).reshape(qkv.shape), d_table
@@ -184,7 +186,7 @@ def test_the_product_rotates_queries_and_keys(rig, dtype, size):
         columns, rows, width = with_gaps(rig, *counts), sum(counts), 4 * size
         (x, a), (weight, b) = rig.normal(dtype, rows, 72), rig.normal(dtype, 3 * width, 72, scale=0.1)
         bias, c = rig.normal(dtype, 3 * width)
-        rotation = ops.plan_rotation(rig.ctx, plan(rig, columns), size, THETA, dtype)
+        rotation = ops.plan_rotation(rig.ctx, plan(rig, columns), rotary_frequencies(size, THETA), dtype)
         out = ops.rotary_linear(rig.ctx, x, weight, bias, rotation, 2 * width)
         expected = (a @ b.T + c).reshape(rows, 12, size)
         expected[:, :8] = turn(expected[:, :8], columns)

@@ -22,6 +22,7 @@ from bert_parity.kernels import ops
 from bert_parity.kernels.backends import use_backend
 from bert_parity.kernels.context import Context
 from bert_parity.kernels.core.buffer import Buffer, split_heads
+from bert_parity.kernels.core.positions import rotary_frequencies
 from bert_parity.kernels.cuda.gemm import product_hopper
 
 SPEC = LayerSpec(0, 4, "gelu_erf", 1e-12, 0.1, 0.1)
@@ -61,7 +62,7 @@ def step_with_every_option(ctx, buffers):
     origins = ctx.upload(np.arange(x.shape[0], dtype=np.int32) * 300 // 299)  # A gap here and there.
     sequences = replace(ops.plan_sequences(ctx, offsets, x.shape[0]), origins=origins)
     table = ctx.upload(np.linspace(-1, 1, 24, dtype=np.float32).reshape(6, 4))
-    rotary, results = LayerForm("pre", "pre", gated=True, rotary_theta=1e4), []
+    rotary, results = LayerForm("pre", "pre", gated=True, frequencies=rotary_frequencies(64, 1e4)), []
     for form, bias in ((rotary, None), (rotary._replace(window=64, bucket_starts=(0, 3, 91)), table)):
         layer = Layer(SPEC, weights, LayerBatch(sequences, 11, relative_bias=bias), form)
         out, saved = layer_forward(ctx, layer, x, save=True)

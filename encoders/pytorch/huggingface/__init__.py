@@ -4,9 +4,10 @@ Only classes change. Modules, parameters and their names stay, so whatever goes 
 output capture, checkpointing, FSDP's wrapping) works as before. The kernels stand in for a module only if it
 is known to be stock, which is checked on every call.
 
-A call goes from `heads` through `model` to `whole`, or else to `layers`. They ask `inspection` and
-`whole_inspection` about the modules and `calls` about the arguments, and those go by the allow-list in
-`stock`.
+A call goes from `heads` through `model` to `whole`, or else to `layers`: by way of the fused encoder
+where a family has BERT's, and otherwise by way of `staged`. They ask the three inspections about the modules
+and `calls` about the arguments, and those go by the allow-list in `stock`. `families` and `parts` say where
+each family keeps what.
 """
 
 from bert_parity.encoders.pytorch.huggingface.classes import FUSED

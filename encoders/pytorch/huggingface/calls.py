@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from bert_parity.encoders.pytorch.huggingface import stock
-from bert_parity.encoders.pytorch.huggingface.rows import Layout
+from bert_parity.encoders.pytorch.huggingface.rows import Layout, Reads
 
 READS, PACKED = "_fused_reads", "_fused_packed"
 """Keywords that travel in the `**kwargs` of stock's code: from a head to its base, and on to the encoder."""
@@ -17,7 +17,7 @@ _KNOWN_ARGUMENTS = frozenset(
     {"input_ids", "attention_mask", "token_type_ids", "position_ids", "inputs_embeds", "cache_position"}
     | {"cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx"}
     | {"return_dict", "output_hidden_states", "output_attentions", "use_cache", "num_items_in_batch"}
-    | {READS, PACKED}
+    | {"task_type_ids", READS, PACKED}
 )
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
@@ -47,6 +47,23 @@ class Packed(NamedTuple):
     """The batch's, [B, S]."""
     mask: Seen | None
     """The mask that the encoder should get, if a hook could change it on the way."""
+
+
+class NoAttentions(NamedTuple):
+    """`READS` for a head that passes on no `**kwargs`. It travels as a false `output_attentions`."""
+
+    reads: Reads
+
+    def __bool__(self) -> bool:
+        return False
+
+
+def refuse_attention_maps(arguments: dict[str, Any], config: Any) -> None:
+    if arguments.get("output_attentions", config.output_attentions):
+        raise ValueError(
+            "the fused encoder forms no attention maps; turn output_attentions off, "
+            "or call unfuse_hugging_face"
+        )
 
 
 def selects_hidden_states(wanted: Any) -> bool:

@@ -65,10 +65,14 @@ def _define_model(role: str, original: Any, run: Callable[..., Any], **attribute
 
 
 for _family in FAMILIES:
-    _define("Layer", (FusedLayer, _family.stock_class("Layer")), __module__=__package__)
-    _define("Encoder", (FusedEncoder, _family.stock_class("Encoder")), __module__=__package__)
-    _define_model("Model", _family.stock_class("Model"), run_model, unknown_head=None)
+    _ours = {"__module__": __package__, "family": _family}
+    _define("Layer", (FusedLayer, _family.stock_class(_family.layer_class)), **_ours)
+    _options: dict[str, Any] = {}
+    if _family.has_berts_encoder:
+        _define("Encoder", (FusedEncoder, _family.stock_class("Encoder")), **_ours)
+    else:
+        _options = {"family": _family, "compute_dtype": None, "compute_padding": None}
+    _define_model("Model", _family.stock_class("Model"), run_model, unknown_head=None, **_options)
     for _suffix, _reads in _family.heads.items():
-        _define_model(
-            "Head", _family.stock_class(_suffix), heads.run_head, reads=_reads, __setstate__=_restore_head
-        )
+        if _head := _family.stock_class(_suffix):
+            _define_model("Head", _head, heads.run_head, reads=_reads, __setstate__=_restore_head)

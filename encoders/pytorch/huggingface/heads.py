@@ -9,8 +9,9 @@ import torch
 from torch import nn
 
 from bert_parity.encoders.pytorch.huggingface import notices, stock
-from bert_parity.encoders.pytorch.huggingface.calls import READS
-from bert_parity.encoders.pytorch.huggingface.rows import Reads
+from bert_parity.encoders.pytorch.huggingface.calls import READS, NoAttentions
+from bert_parity.encoders.pytorch.huggingface.families import stack_of
+from bert_parity.encoders.pytorch.huggingface.rows import IGNORED_LABEL, Reads
 from bert_parity.encoders.pytorch.huggingface.snapshot import Reader, inspected, memory_of
 
 # What peft puts around a head's modules. Like every class of `stock.ROLES` there, these mix no rows.
@@ -28,6 +29,8 @@ def _keeps_rows_apart(reader: Reader, module: Any) -> bool:
     cls = type(module)
     reader.visit(module)
     if stock.role_of(cls) is None and (cls.__module__, cls.__name__) not in _PEFT_PARTS:
+        return False
+    if cls is nn.CrossEntropyLoss and reader.value(module, "ignore_index") != IGNORED_LABEL:
         return False
     if stock.code_obstacle(reader, module) or stock.foreign_hooks(module):
         return False
@@ -54,7 +57,12 @@ def run_head(head: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     else:
         wanted = Reads(first=reads == "first", every=reads in ("every", "unknown"))
     if reads == "unknown":
-        notices.tell(base.encoder, notices.unknown_reader(f"this {type(head).__name__}"))
+        notices.tell(stack_of(base), notices.unknown_reader(f"this {type(head).__name__}"))
+    if stack_of(base).family.layer.predates_capture:
+        arguments = dict(**dict(zip(head.argument_names[: len(args)], args, strict=True)), **kwargs)
+        if not arguments.get("output_attentions"):
+            arguments["output_attentions"] = NoAttentions(wanted)
+        return head.stock_class.forward(head, **arguments)
     return head.stock_class.forward(head, *args, **kwargs, **{READS: wanted})
 
 
@@ -72,5 +80,5 @@ def reads_of_caller(base: nn.Module) -> Reads:
             name = f"this {type(head).__name__}"
     if name is None:
         return Reads()
-    notices.tell(base.encoder, notices.unknown_reader(name))  # type: ignore[arg-type]
+    notices.tell(stack_of(base), notices.unknown_reader(name))  # type: ignore[arg-type]
     return Reads(every=True)

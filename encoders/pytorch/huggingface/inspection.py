@@ -1,4 +1,4 @@
-"""Reading from a model's modules what the kernels must compute, or why they cannot.
+"""Reading from a layer's modules what the kernels must compute, or why they cannot.
 
 Settings come from the modules and not from the config, since that is where stock's forward pass finds them.
 """
@@ -14,46 +14,16 @@ import torch
 from torch import nn
 from transformers import modeling_utils
 
-from bert_parity.encoders.compat.mlperf import projections_together
 from bert_parity.encoders.layer.adapters import AdapterSpec
+from bert_parity.encoders.layer.form import LayerForm
 from bert_parity.encoders.layer.fused_layer import EncoderLayer
 from bert_parity.encoders.layer.steps import LayerSpec
-from bert_parity.encoders.model.body import SEPARATE_QKV, Step
+from bert_parity.encoders.model.body import ABSENT, ORIGINS, Step
 from bert_parity.encoders.pytorch.huggingface import lora, stock
 from bert_parity.encoders.pytorch.huggingface.families import FAMILIES
+from bert_parity.encoders.pytorch.huggingface.parts import LayerParts
 from bert_parity.encoders.pytorch.huggingface.snapshot import Reader
 from bert_parity.kernels.ops.attention import MAX_HEAD_SIZE
-
-# The role of the module at each path. A parent comes before its children.
-_LAYER_PARTS = {
-    "attention": "Attention",
-    "attention.self": "SelfAttention",
-    "attention.self.query": "Linear",
-    "attention.self.key": "Linear",
-    "attention.self.value": "Linear",
-    "attention.self.dropout": "Dropout",
-    "attention.output": "SelfOutput",
-    "attention.output.dense": "Linear",
-    "attention.output.dropout": "Dropout",
-    "attention.output.LayerNorm": "LayerNorm",
-    "intermediate": "Intermediate",
-    "intermediate.dense": "Linear",
-    "output": "Output",
-    "output.dense": "Linear",
-    "output.dropout": "Dropout",
-    "output.LayerNorm": "LayerNorm",
-}
-
-# The product that each of those linear layers is, or the third of it.
-_PRODUCTS = {
-    "attention.self.query": ("qkv", 0),
-    "attention.self.key": ("qkv", 1),
-    "attention.self.value": ("qkv", 2),
-    "attention.output.dense": ("attention_output", 0),
-    "intermediate.dense": ("ffn_in", 0),
-    "output.dense": ("ffn_out", 0),
-}
-_OTHER_PARTS = {path: role for path, role in _LAYER_PARTS.items() if path not in _PRODUCTS}
 
 _ACTIVATIONS = {
     **dict.fromkeys(("GELU", "GELUActivation"), "gelu_erf"),
@@ -67,14 +37,6 @@ _ATTENTION_FUNCTIONS = {
     "flex_attention": "flex_attention_forward",
     **{f"flash_attention_{version}": "flash_attention_forward" for version in (2, 3, 4)},
 }
-# These call the layer inside them with the arguments that they are given.
-_WRAPPERS = {
-    "FullyShardedDataParallel": "_fsdp_wrapped_module",
-    "CheckpointWrapper": "_checkpoint_wrapped_module",
-    "OptimizedModule": "_orig_mod",
-}
-_FORWARD_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
-_BACKWARD_HOOKS = ("_backward_pre_hooks", "_backward_hooks")
 
 
 class Weights(NamedTuple):
@@ -93,6 +55,14 @@ class Weights(NamedTuple):
             self.tables.append(module._parameters if is_parameter else vars(module))
             self.names.append(name)
 
+    def add_affine(self, reader: Reader, modules: list[nn.Module]) -> tuple[int, int]:
+        """The weights of modules that stand side by side, then their biases. Gives their `Step.arguments`."""
+        biased = not all([reader.is_absent(module, "bias") for module in modules])
+        for name in ("weight", "bias") if biased else ("weight",):
+            for module in modules:
+                self.add(module, name)
+        return len(modules), len(modules) if biased else ABSENT
+
     def extend(self, other: Weights) -> None:
         self.tables.extend(other.tables)
         self.names.extend(other.names)
@@ -104,7 +74,12 @@ class StockLayer(NamedTuple):
     spec: LayerSpec
     """With index 0. The rate of a dropout module that is not training is 0."""
     weights: Weights
-    """In the order of `SEPARATE_QKV`, and then those of the adapters."""
+    """Those of the adapters come last."""
+    arguments: tuple[int, ...]
+    """Of `Step`, for the others."""
+    form: LayerForm
+    """Its model's inspection adds the rotation and the relative bias."""
+    head_size: int
     attention: str
     """The name of stock's attention function, which decides the form of its masks."""
     adapters: tuple[AdapterSpec, ...] = ()
@@ -115,31 +90,36 @@ class StockLayer(NamedTuple):
         return any([*rates, *[adapter.dropout for adapter in self.adapters]])
 
     def step(self, position: int, dtype: str) -> Step:
-        spec = self.spec
+        spec, form, arguments = self.spec, self.form, self.arguments
+        if form.needs_positions:
+            arguments += (1 if form.bucket_starts else ABSENT, ORIGINS)
         settings = spec.heads, spec.activation, spec.eps, spec.hidden_dropout, spec.attention_dropout
-        operation = EncoderLayer(position, *settings, False, dtype, adapters=self.adapters)
-        return Step(operation, SEPARATE_QKV + (1, 1) * len(self.adapters), training=True)
+        operation = EncoderLayer(position, *settings, False, dtype, form=form, adapters=self.adapters)
+        return Step(operation, arguments + (1, 1) * len(self.adapters), training=True)
+
+    def with_relative_bias(self, items: list[Any], bias: list[Any]) -> list[Any]:
+        """What its step takes, from an item for each of `weights` and one for the table, if there is one."""
+        own = len(items) - 2 * len(self.adapters)
+        return [*items[:own], *bias, *items[own:]]
 
 
-class StockEncoder(NamedTuple):
-    """An encoder whose layers can all run on packed rows."""
-
-    layers: list[StockLayer]
-    weights: Weights
-    """Those of the layers whose weights are in place before they are called."""
-    hooks: list[list[Any]]
-    """The user's forward hooks on each layer."""
-
-
-def stock_parts(reader: Reader, root: nn.Module, roles: dict[str, str]) -> dict[str, Any] | str:
+def stock_parts(
+    reader: Reader, root: nn.Module, roles: dict[str, str], may_be_identity: tuple[str, ...] = ()
+) -> dict[str, Any] | str:
     """The modules under `root` by their paths, or the obstacle to skipping one of them."""
     parts: dict[str, Any] = {"": root}
     for path, role in roles.items():
         parent, _, name = path.rpartition(".")
-        parts[path] = child(reader, parts[parent], name)
-        if obstacle := stock.skipping_obstacle(reader, parts[path], role):
+        parts[path] = part = child(reader, parts[parent], name)
+        is_identity = path in may_be_identity and type(part) is nn.Identity
+        if obstacle := stock.skipping_obstacle(reader, part, "Identity" if is_identity else role):
             return f"{path} {obstacle}"
     return parts
+
+
+def is_plain_table(reader: Reader, table: nn.Module) -> bool:
+    unusual = reader.value(table, "sparse") or reader.value(table, "scale_grad_by_freq")
+    return not unusual and reader.value(table, "max_norm") is None
 
 
 def child(reader: Reader, parent: nn.Module, name: str) -> Any:
@@ -177,6 +157,7 @@ def _is_stock_attention(name: str) -> bool:
     return registered is None and all(
         stock.is_original(family.modeling.eager_attention_forward, "transformers", "eager_attention_forward")
         for family in FAMILIES
+        if not family.layer.predates_capture
     )
 
 
@@ -184,146 +165,122 @@ def attention_name(reader: Reader, config: Any) -> str:
     return reader.value(config, "_attn_implementation_internal") or "eager"
 
 
-def _attention_obstacle(reader: Reader, attention: Any, name: str) -> str | None:
+def _attention_obstacle(reader: Reader, attention: Any, name: str, size: int) -> str | None:
     registry = modeling_utils.ALL_ATTENTION_FUNCTIONS
     reader.depend_on_entry(registry._local_mapping, name)
     reader.depend_on_entry(registry._global_mapping, name)
     for family in FAMILIES:
-        reader.depend_on_code(family.modeling, ("eager_attention_forward",))
+        reader.depend_on_code(family.modeling, ("eager_attention_forward", *family.functions))
     if not _is_stock_attention(name):
-        return f"attention.self uses the attention function {name!r}, which is not a stock one"
+        return f"uses the attention function {name!r}, which is not a stock one"
     if reader.value(attention, "is_causal"):
-        return "attention.self is causal"
-    size, width = reader.value(attention, "attention_head_size"), attention.query.in_features
-    if size > MAX_HEAD_SIZE or width % size or attention.query.out_features != width:
-        return "attention.self has heads that are pruned or too large"
-    if reader.value(attention, "scaling") != size**-0.5:
-        return "attention.self scales its scores in its own way"
-    return None
+        return "is causal"
+    return (
+        None
+        if reader.value(attention, "scaling") in (None, size**-0.5)
+        else "scales its scores in its own way"
+    )
 
 
-def dropout_rate(reader: Reader, dropout: nn.Module, switch: nn.Module | None = None) -> float:
-    """The rate in effect. `switch` is the module whose training flag decides, if that is another."""
-    training = reader.value(dropout if switch is None else switch, "training")
-    return reader.value(dropout, "p") if training else 0.0
+def dropout_rate(reader: Reader, dropout: nn.Module | None) -> float:
+    """The rate in effect."""
+    return (
+        reader.value(dropout, "p")
+        if isinstance(dropout, nn.Dropout) and reader.value(dropout, "training")
+        else 0.0
+    )
+
+
+def _score_dropout_rate(reader: Reader, layout: LayerParts, parts: dict[str, Any]) -> float:
+    scorer, dropout = parts[layout.scorer], parts.get(layout.score_dropout)
+    if layout.predates_capture:
+        return dropout_rate(reader, dropout)
+    # Stock calls no dropout module here. It reads the rate, and goes by the attention's own flag.
+    if not reader.value(scorer, "training"):
+        return 0.0
+    return reader.value(scorer, layout.score_dropout) if dropout is None else reader.value(dropout, "p")
+
+
+def _read_spec(reader: Reader, layout: LayerParts, parts: dict[str, Any], heads: int) -> LayerSpec | str:
+    parent, _, name = layout.activation.rpartition(".")
+    activation = _activation(reader, child(reader, parts[parent], name))
+    if activation is None:
+        return f"{layout.activation} is not a stock GELU, ReLU or swish without hooks"
+    blocks = layout.attention, layout.feed_forward
+    epsilons = [
+        reader.value(parts[at.norm], "eps") for at in blocks if type(parts[at.norm]) is not nn.Identity
+    ]
+    rates = [dropout_rate(reader, parts[at.dropout]) for at in blocks if at.dropout]
+    if epsilons[0] != epsilons[-1] or rates[0] != rates[-1]:
+        first, second = [at.norm.removesuffix(".LayerNorm") for at in blocks]
+        return f"{second} differs from {first} in eps or dropout"
+    score_rate = _score_dropout_rate(reader, layout, parts)
+    if not (0 <= rates[0] < 1 and 0 <= score_rate < 1):
+        return "dropout has a rate outside [0, 1)"
+    if layout.inner_dropout and dropout_rate(reader, parts[layout.inner_dropout]):
+        return f"{layout.inner_dropout} drops inside the feed-forward block"
+    return LayerSpec(0, heads, activation, epsilons[0], rates[0], score_rate)
+
+
+def _read_form(reader: Reader, layout: LayerParts, parts: dict[str, Any]) -> LayerForm:
+    sites = ("attention_output", layout.attention), ("ffn_output", layout.feed_forward)
+    reach = reader.value(parts[layout.scorer], layout.reach) if layout.reach else None
+    return LayerForm(
+        attention_norm="none" if type(parts[layout.attention.norm]) is nn.Identity else layout.norm_order,
+        ffn_norm=layout.norm_order,
+        gated=layout.gated,
+        window=None if reach is None else reach - 1,
+        without_dropout=tuple([site for site, block in sites if block.dropout is None]),
+    )
+
+
+def _add_linears(reader: Reader, layout: LayerParts, parts: dict[str, Any]) -> list[lora.Adapter] | str:
+    """Put the layer's dense modules among its `parts`, and give their adapters or the obstacle."""
+    adapters: list[lora.Adapter] = []
+    for product, paths in layout.products.items():
+        column = 0
+        for path in paths:
+            parent, _, name = path.rpartition(".")
+            linear = lora.linear_of(reader, child(reader, parts[parent], name), product, column)
+            if isinstance(linear, str):
+                return f"{path} {linear}"
+            parts[path] = linear.base
+            adapters += linear.adapters
+            column += linear.base.out_features
+    return adapters
 
 
 def inspect_layer(reader: Reader, layer: Any) -> StockLayer | str:
     """A layer of our class, or the obstacle, which starts with a path inside the layer."""
     if obstacle := stock.code_obstacle(reader, layer) or stock.functional_obstacle(reader):
         return f"forward {obstacle}"
-    parts = stock_parts(reader, layer, _OTHER_PARTS)
+    layout: LayerParts = layer.family.layer
+    parts = stock_parts(reader, layer, layout.roles, layout.may_be_identity)
     if isinstance(parts, str):
         return parts
-    adapters: list[lora.Adapter] = []
-    for path, (product, third) in _PRODUCTS.items():
-        parent, _, name = path.rpartition(".")
-        column = third and third * parts["attention.self.query"].out_features
-        linear = lora.linear_of(reader, child(reader, parts[parent], name), product, column)
-        if isinstance(linear, str):
-            return f"{path} {linear}"
-        parts[path] = linear.base
-        adapters += linear.adapters
-    activation = _activation(reader, child(reader, parts["intermediate"], "intermediate_act_fn"))
-    if activation is None:
-        return "intermediate.intermediate_act_fn is not a stock GELU, ReLU or swish without hooks"
-    attention = parts["attention.self"]
-    name = attention_name(reader, reader.value(attention, "config"))
-    if obstacle := _attention_obstacle(reader, attention, name):
-        return obstacle
-    blocks = parts["attention.output"], parts["output"]
-    first, second = [(reader.value(at.LayerNorm, "eps"), dropout_rate(reader, at.dropout)) for at in blocks]
-    if first != second:
-        return "output differs from attention.output in eps or dropout"
-    eps, hidden_rate = first
-    # Stock never calls this dropout module. It reads the rate, and goes by the attention's own flag.
-    attention_rate = dropout_rate(reader, attention.dropout, attention)
-    if not (0 <= hidden_rate < 1 and 0 <= attention_rate < 1):
-        return "dropout has a rate outside [0, 1)"
-    weights = Weights([], [])
-    for path, role in _LAYER_PARTS.items():
-        if role in ("Linear", "LayerNorm"):
-            weights.add(parts[path], "weight", "bias")
-    weights = Weights(projections_together(weights.tables), projections_together(weights.names))
+    adapters = _add_linears(reader, layout, parts)
+    if isinstance(adapters, str):
+        return adapters
+    scorer, projections = parts[layout.scorer], [parts[path] for path in layout.attention.inputs]
+    size, width, name = reader.value(scorer, layout.head_size), projections[0].in_features, "eager"
+    if not layout.predates_capture:
+        name = attention_name(reader, reader.value(scorer, "config"))
+        if obstacle := _attention_obstacle(reader, scorer, name, size):
+            return f"{layout.scorer} {obstacle}"
+    if size > MAX_HEAD_SIZE or width % size or sum([at.out_features for at in projections]) != 3 * width:
+        return f"{layout.scorer} has heads that are pruned or too large"
+    spec = _read_spec(reader, layout, parts, width // size)
+    if isinstance(spec, str):
+        return spec
+    weights, arguments = Weights([], []), [0]
+    for block in (layout.attention, layout.feed_forward):
+        for paths in (block.inputs, (block.projection,), (block.norm,)):
+            modules = [parts[path] for path in paths]
+            arguments += (
+                (ABSENT, ABSENT) if type(modules[0]) is nn.Identity else weights.add_affine(reader, modules)
+            )
     for adapter in adapters:
         weights.add(adapter.down, "weight")
         weights.add(adapter.up, "weight")
-    heads = attention.query.out_features // attention.attention_head_size
-    spec = LayerSpec(0, heads, activation, eps, hidden_rate, attention_rate)
-    return StockLayer(spec, weights, name, tuple([adapter.spec for adapter in adapters]))
-
-
-def _unwrapped(reader: Reader, module: Any) -> list[Any]:
-    """The wrappers around a layer, from the outermost, and then the layer."""
-    chain = [module]
-    while type(module).__name__ in _WRAPPERS and type(module).__module__.startswith("torch."):
-        reader.visit(module)
-        module = module._modules[_WRAPPERS[type(module).__name__]]
-        chain.append(module)
-    return chain
-
-
-def inspect_encoder(reader: Reader, encoder: Any) -> StockEncoder | str:
-    """An encoder of our class, or the obstacle, which starts with a path inside the encoder."""
-    if obstacle := stock.module_obstacle(reader, encoder.layer, "ModuleList"):
-        return f"layer {obstacle}"
-    found = StockEncoder([], Weights([], []), [])
-    for index, listed in enumerate(encoder.layer):
-        chain = _unwrapped(reader, listed)
-        layer = chain[-1]
-        if obstacle := stock.module_obstacle(reader, layer, "Layer"):
-            return f"layer.{index} {obstacle}"
-        report = inspect_layer(reader, layer)
-        if isinstance(report, str):
-            return f"layer.{index}.{report}"
-        if any(stock.foreign_hooks(module, _BACKWARD_HOOKS) for module in chain):
-            return f"layer.{index} has a backward hook"
-        found.layers.append(report)
-        found.hooks.append([hook for at in chain for hook in stock.foreign_hooks(at, _FORWARD_HOOKS)])
-        if layer is listed and not stock.is_sharded(layer):
-            found.weights.extend(report.weights)
-    return found
-
-
-class StockModel(NamedTuple):
-    """A base model whose encoder can be given packed rows."""
-
-    encoder: StockEncoder
-    attention: str
-    weights: Weights
-    """Those of the encoder's that are in place before it is called."""
-    hooks: tuple[Any, ...]
-    """The code of each hook that would see packed rows, or the mask that stands in for stock's."""
-    reads_first_row: bool
-    reads_every_row: bool
-    """Something between the layers and the model's outputs is not known to leave padded rows alone."""
-
-
-def inspect_model(reader: Reader, model: Any) -> StockModel | str:
-    """A base model, or the obstacle, which starts with a path inside the model."""
-    config, encoder, pooler = reader.value(model, "config"), model.encoder, child(reader, model, "pooler")
-    for flag in ("is_decoder", "is_causal"):
-        if reader.value(config, flag):
-            return f"config.{flag} is set"
-    # A wrapper on the instance, as for mixed precision, has had its turn by now. The class's code has not.
-    if patched := stock.class_obstacle(reader, type(model)):
-        return f"forward {patched}"
-    if obstacle := stock.module_obstacle(reader, encoder, "Encoder"):
-        return f"encoder {obstacle}"
-    report = inspect_encoder(reader, encoder)
-    if isinstance(report, str):
-        return f"encoder.{report}"
-    hooks = stock.foreign_hooks(encoder, ("_forward_pre_hooks",))
-    hooks += [hook for on_layer in report.hooks for hook in on_layer]
-    changed_pooler = pooler is not None and bool(
-        stock.module_obstacle(reader, pooler, "Pooler") or stock.foreign_hooks(pooler)
-    )
-    return StockModel(
-        report,
-        attention_name(reader, config),
-        Weights([], []) if stock.is_sharded(encoder) else report.weights,
-        tuple(getattr(hook, "__code__", type(hook)) for hook in hooks),
-        reads_first_row=pooler is not None,
-        reads_every_row=changed_pooler
-        or bool(stock.foreign_hooks(encoder, ("_forward_hooks", *_BACKWARD_HOOKS))),
-    )
+    form, specs = _read_form(reader, layout, parts), tuple([adapter.spec for adapter in adapters])
+    return StockLayer(spec, weights, tuple(arguments), form, size, name, specs)

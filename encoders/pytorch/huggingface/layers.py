@@ -14,14 +14,17 @@ from torch import nn
 from transformers.modeling_outputs import BaseModelOutputWithPastAndCrossAttentions
 
 from bert_parity.encoders.layer import packing, stack
+from bert_parity.encoders.layer.form import LayerForm
 from bert_parity.encoders.layer.stack import Batch, Request
 from bert_parity.encoders.pytorch.bridge import BRIDGE
 from bert_parity.encoders.pytorch.encoder import compute_dtype_for
 from bert_parity.encoders.pytorch.huggingface import calls, notices, stock
 from bert_parity.encoders.pytorch.huggingface.calls import CannotPack, Packed, Seen
-from bert_parity.encoders.pytorch.huggingface.inspection import StockLayer, inspect_encoder, inspect_layer
+from bert_parity.encoders.pytorch.huggingface.families import Family
+from bert_parity.encoders.pytorch.huggingface.inspection import StockLayer, inspect_layer
 from bert_parity.encoders.pytorch.huggingface.rows import Layout
 from bert_parity.encoders.pytorch.huggingface.snapshot import inspected
+from bert_parity.encoders.pytorch.huggingface.stack_inspection import StockEncoder, inspect_encoder
 
 # What a hook raises when it meets packed rows, or a `PackedCall`, where it expects stock's tensors.
 _SHAPE_ERRORS = (IndexError, ValueError, RuntimeError, TypeError, AttributeError, AssertionError)
@@ -50,7 +53,9 @@ class PackedCall(NamedTuple):
     position: int
     padded: bool
     """The layer takes and returns [B, S, H], because `transformers` is collecting those."""
-    watch: _Watch | None
+    form: LayerForm
+    """With the positions that the model adds."""
+    watch: _Watch | None = None
 
 
 def _draw_key(layers: list[StockLayer], like: torch.Tensor) -> Any:
@@ -61,10 +66,14 @@ def _apply(
     layer: StockLayer, weights: list[Any], position: int, x: torch.Tensor, batch: Batch
 ) -> torch.Tensor:
     step = layer.step(position, batch.dtype)
-    return step.run(BRIDGE, x, batch.table, iter(weights), batch.key, batch.score_mask)
+    parameters = iter(
+        layer.with_relative_bias(weights, [batch.relative_bias] if layer.form.bucket_starts else [])
+    )
+    return step.run(BRIDGE, x, batch.table, parameters, batch.key, batch.score_mask, batch.origins)
 
 
 class FusedLayer(nn.Module):
+    family: Family
     compute_dtype: torch.dtype | str | None = None
     _index: int = 0
 
@@ -77,10 +86,12 @@ class FusedLayer(nn.Module):
         if isinstance(attention_mask, PackedCall):
             if obstacle or isinstance(layer, str):
                 raise CannotPack(f"layer {attention_mask.position} changed during the call: {obstacle}")
-            return _run_packed(layer, weights, hidden_states, attention_mask)
+            output = _run_packed(layer, weights, hidden_states, attention_mask)
+            return (output,) if self.family.layer.predates_capture else output
         if (
             obstacle
             or isinstance(layer, str)
+            or self.family.layer.takes_positions
             or calls.layer_call_obstacle(layer.attention, hidden_states, attention_mask, args, kwargs)
         ):
             return super().forward(hidden_states, attention_mask, *args, **kwargs)
@@ -99,9 +110,11 @@ def _run_packed(
     batch, x = step.batch, hidden
     if step.padded and batch.packing is not None:
         x = packing.unpad(BRIDGE, x, batch.packing)
+    if step.form.needs_positions:
+        layer = layer._replace(form=step.form)
     x = _apply(layer, weights, step.position, x, batch)
     if step.padded:
-        x = stack.restore(BRIDGE, x, batch, BRIDGE.dtype(hidden))
+        x = stack.restore(BRIDGE, x, batch, output_dtype(hidden))
     if step.watch is not None:
         step.watch.inside(hidden, x)
     return x
@@ -117,11 +130,16 @@ def _arrange(hidden: torch.Tensor, layout: Layout, dtype: str, key: Any) -> tupl
     return x, batch._replace(score_mask=bias)
 
 
-def _run_watched(layer: nn.Module, x: torch.Tensor, step: PackedCall) -> torch.Tensor:
+def call_layer(layer: nn.Module, x: torch.Tensor, step: PackedCall) -> torch.Tensor:
+    output = layer(x, step)
+    return output[0] if type(output) is tuple and len(output) == 1 else output
+
+
+def _run_watched(layer: nn.Module, path: str, x: torch.Tensor, step: PackedCall) -> torch.Tensor:
     watch = _Watch(x)
-    message = f"a hook on encoder.layer.{step.position} changes its tensors, or needs stock's"
+    message = f"a hook on {path} changes its tensors, or needs stock's"
     try:
-        output = layer(x, step._replace(watch=watch))
+        output = call_layer(layer, x, step._replace(watch=watch))
     except _SHAPE_ERRORS as error:
         raise CannotPack(message, hooks_at_fault=True) from error
     if not watch.only_looked(output):
@@ -129,7 +147,44 @@ def _run_watched(layer: nn.Module, x: torch.Tensor, step: PackedCall) -> torch.T
     return output
 
 
+def run_layers(
+    holder: Any, report: StockEncoder, hidden: torch.Tensor, packed: Packed, padded: bool
+) -> list[torch.Tensor]:
+    """A list that ends in the last hidden state. If `padded`, it has the input and each layer's output."""
+    if hidden.shape[:-1] != packed.shape:
+        raise CannotPack("embeddings changes the batch's shape")
+    dtype = compute_dtype_for(holder.compute_dtype, hidden)
+    x, batch = _arrange(hidden, packed.layout, dtype, _draw_key(report.layers, hidden))
+    if report.relative_bias.names:
+        batch = batch._replace(relative_bias=report.relative_bias.fetch()[0])
+    states = [hidden]
+    if padded:
+        x = hidden
+    elif batch.packing is not None and any(report.hooks):
+        notices.tell(holder, notices.HOOKS_SEE_PACKED_ROWS)
+    for at, layer in enumerate(report.modules):
+        step = PackedCall(batch, at, padded, report.layers[at].form)
+        x = _run_watched(layer, report.paths[at], x, step) if report.hooks[at] else call_layer(layer, x, step)
+        if padded:
+            states.append(x)
+    if report.final_norm is not None:
+        if padded and batch.packing is not None:
+            x = packing.unpad(BRIDGE, x, batch.packing)
+        x = report.final_norm.run(BRIDGE, x, batch.table, iter(report.final_norm_weights.fetch()), None)
+    elif padded:
+        return states
+    return [*states, stack.restore(BRIDGE, x, batch, output_dtype(hidden))]
+
+
+def output_dtype(like: torch.Tensor) -> str:
+    """Stock's: on CUDA, autocast makes a norm's output float32."""
+    return "float32" if like.is_cuda and torch.is_autocast_enabled("cuda") else BRIDGE.dtype(like)
+
+
 class FusedEncoder(nn.Module):
+    """BERT's encoder, and its copies in other families."""
+
+    family: Family
     config: Any
     layer: nn.ModuleList
     compute_dtype: torch.dtype | str | None = None
@@ -138,42 +193,22 @@ class FusedEncoder(nn.Module):
     def forward(
         self, hidden_states: torch.Tensor, attention_mask: Any = None, *args: Any, **kwargs: Any
     ) -> Any:
-        if kwargs.get("output_attentions", self.config.output_attentions):
-            raise ValueError(
-                "the fused encoder forms no attention maps; turn output_attentions off, "
-                "or call unfuse_hugging_face"
-            )
+        calls.refuse_attention_maps(kwargs, self.config)
         report, packed = inspected(self, inspect_encoder), kwargs.pop(calls.PACKED, None)
         if hidden_states.is_cpu:
             notices.tell(self, notices.ON_A_CPU)
-        obstacle = f"encoder.{report}" if isinstance(report, str) else calls.input_obstacle(hidden_states)
+        obstacle = report if isinstance(report, str) else calls.input_obstacle(hidden_states)
         if packed is None:
             if obstacle:
                 notices.tell(self, notices.on_stock_modules(obstacle))
             return super().forward(hidden_states, attention_mask, *args, **kwargs)
         if isinstance(report, str) or (obstacle := obstacle or stock.tensor_obstacle(report.weights.fetch())):
             raise CannotPack(str(obstacle))
-        self._check_untouched(packed, hidden_states, attention_mask, kwargs)
-        dtype = compute_dtype_for(self.compute_dtype, hidden_states)
-        x, batch = _arrange(hidden_states, packed.layout, dtype, _draw_key(report.layers, hidden_states))
-        padded = calls.selects_hidden_states(
-            kwargs.get("output_hidden_states", self.config.output_hidden_states)
-        )
-        if padded:
-            x = hidden_states
-        elif batch.packing is not None and any(report.hooks):
-            notices.tell(self, notices.HOOKS_SEE_PACKED_ROWS)
-        for position, layer in enumerate(self.layer):
-            step = PackedCall(batch, position, padded, None)
-            x = _run_watched(layer, x, step) if report.hooks[position] else layer(x, step)
-        if not padded:
-            x = stack.restore(BRIDGE, x, batch, BRIDGE.dtype(hidden_states))
-        return BaseModelOutputWithPastAndCrossAttentions(last_hidden_state=x)  # type: ignore[arg-type]
-
-    @staticmethod
-    def _check_untouched(packed: Packed, hidden: torch.Tensor, mask: Any, kwargs: dict[str, Any]) -> None:
-        """The layout was worked out before the embeddings and the encoder's own hooks had run."""
-        if hidden.shape[:-1] != packed.shape:
-            raise CannotPack("embeddings changes the batch's shape")
-        if packed.mask is not None and (not packed.mask.is_still(mask) or calls.argument_obstacle(kwargs)):
+        # The layout was worked out before the encoder's own hooks had run.
+        if packed.mask is not None and (
+            not packed.mask.is_still(attention_mask) or calls.argument_obstacle(kwargs)
+        ):
             raise CannotPack("a hook on encoder changes its arguments", hooks_at_fault=True)
+        wanted = kwargs.get("output_hidden_states", self.config.output_hidden_states)
+        x = run_layers(self, report, hidden_states, packed, calls.selects_hidden_states(wanted))[-1]
+        return BaseModelOutputWithPastAndCrossAttentions(last_hidden_state=x)  # type: ignore[arg-type]

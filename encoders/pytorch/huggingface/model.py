@@ -11,9 +11,11 @@ import torch
 from bert_parity.encoders.pytorch.bridge import BRIDGE
 from bert_parity.encoders.pytorch.huggingface import calls, heads, notices, rows, stock
 from bert_parity.encoders.pytorch.huggingface.calls import CannotPack, Packed, Seen
-from bert_parity.encoders.pytorch.huggingface.inspection import StockModel, inspect_model
+from bert_parity.encoders.pytorch.huggingface.families import stack_of
 from bert_parity.encoders.pytorch.huggingface.rows import Layout, Reads
 from bert_parity.encoders.pytorch.huggingface.snapshot import Reader, inspected, memory_of
+from bert_parity.encoders.pytorch.huggingface.stack_inspection import StockModel, inspect_model
+from bert_parity.encoders.pytorch.huggingface.staged import run_staged
 from bert_parity.encoders.pytorch.huggingface.whole import run_whole
 from bert_parity.encoders.pytorch.huggingface.whole_inspection import WholeModel, inspect_whole
 
@@ -21,7 +23,7 @@ from bert_parity.encoders.pytorch.huggingface.whole_inspection import WholeModel
 @torch.compiler.assume_constant_result
 def _masks_follow_positions(cls: Any) -> bool:
     """Whether this release of `transformers` keeps flattened samples apart without flash attention."""
-    return _takes_position_ids(cls._create_attention_masks)
+    return hasattr(cls, "_create_attention_masks") and _takes_position_ids(cls._create_attention_masks)
 
 
 @functools.cache
@@ -50,9 +52,11 @@ def _unpadded_layout(model: Any, attention: str, arguments: dict[str, Any], shap
     positions: Any = arguments.get("position_ids")
     boundaries = arguments.get("cu_seq_lens_q")
     flash = attention.startswith("flash")
+    if flash and not stack_of(model).family.flash_reads_positions:
+        positions, arguments = None, arguments | {"position_ids": None}
     if not flash and (positions is None or not _masks_follow_positions(type(model))):
         if boundaries is not None and boundaries.shape[0] > shape[0] + 1:
-            notices.tell(model.encoder, notices.BOUNDARIES_IGNORED)
+            notices.tell(stack_of(model), notices.BOUNDARIES_IGNORED)
         return Layout()
     if positions is not None and not BRIDGE.can_wait(positions):  # the number of samples is not known
         return None
@@ -72,6 +76,26 @@ def _obstacle(model: Any, report: StockModel, arguments: dict[str, Any]) -> str 
     return None
 
 
+def _position_obstacle(
+    report: StockModel, arguments: dict[str, Any], layout: Layout, shape: tuple[int, ...]
+) -> str | None:
+    forms, positions = [layer.form for layer in report.encoder.layers], arguments.get("position_ids")
+    if (
+        positions is not None
+        and any([form.frequencies for form in forms])
+        and not rows.follows_columns(positions, layout, shape)
+    ):
+        return "position_ids is not known to count columns"
+    # Eager attention gives a padded query with no token in its window the mean of all rows.
+    if (
+        layout.key_bias is not None
+        and report.attention == "eager"
+        and any([form.window is not None for form in forms])
+    ):
+        return "padded rows are read, under eager attention with a window"
+    return None
+
+
 class _Base(NamedTuple):
     """All that a call needs to know of a base model."""
 
@@ -84,7 +108,7 @@ class _Base(NamedTuple):
 
 
 def _inspect_base(reader: Reader, model: Any) -> _Base:
-    config, encoder, whole = reader.value(model, "config"), model.encoder, None
+    config, encoder, whole = reader.value(model, "config"), stack_of(model), None
     compute_padding = reader.value(encoder, "compute_padding")
     report = inspect_model(reader, model)
     shows_more = reader.value(config, "_output_attentions") or calls.selects_hidden_states(
@@ -97,10 +121,10 @@ def _inspect_base(reader: Reader, model: Any) -> _Base:
 
 def packed_arguments(model: Any, arguments: dict[str, Any], reads: Reads) -> dict[str, Any] | None:
     """The arguments on which stock's `forward` builds no S x S mask, and the encoder packs its rows."""
-    report, shape = inspected(model, _inspect_base).report, _batch_shape(arguments)
+    report, shape, stack = inspected(model, _inspect_base).report, _batch_shape(arguments), stack_of(model)
     obstacle = report if isinstance(report, str) else _obstacle(model, report, arguments)
     if obstacle or isinstance(report, str):
-        notices.tell(model.encoder, notices.on_stock_modules(str(obstacle)))
+        notices.tell(stack_of(model), notices.on_stock_modules(str(obstacle)))
         return None
     mask, keep = arguments.get("attention_mask"), _tokens(arguments)
     if shape is None:
@@ -110,8 +134,9 @@ def packed_arguments(model: Any, arguments: dict[str, Any], reads: Reads) -> dic
         if layout is not None and layout.offsets is not None:
             mask = torch.ones((1, 1, 1, 1), dtype=torch.bool, device=layout.offsets.device)
     elif keep is None or (report.attention.startswith("flash") and _may_be_flattened(arguments, shape)):
-        if obstacle := calls.mask_obstacle(report.attention, mask):
-            notices.tell(model.encoder, notices.on_stock_modules(obstacle))
+        alone = "the call's mask is not [batch, length]" if stack.family.layer.takes_positions else None
+        if obstacle := alone or calls.mask_obstacle(report.attention, mask):
+            notices.tell(stack_of(model), notices.on_stock_modules(obstacle))
         return None
     else:
         reads = Reads(
@@ -120,9 +145,16 @@ def packed_arguments(model: Any, arguments: dict[str, Any], reads: Reads) -> dic
         layout, mask = rows.padded_layout(keep, reads, report.attention), keep[:, None, None, :]
     if layout is None:
         return None
+    if obstacle := _position_obstacle(report, arguments, layout, shape):
+        notices.tell(stack, notices.on_stock_modules(obstacle))
+        return None
     if report.hooks and mask is not None:
         mask = mask.clone()  # a hook may write to it
-    packed = Packed(layout, shape, Seen(mask) if model.encoder._forward_pre_hooks and report.hooks else None)
+    packed = Packed(
+        layout,
+        shape,
+        Seen(mask) if stack is not model and stack._forward_pre_hooks and report.hooks else None,
+    )
     return arguments | {"attention_mask": mask, calls.PACKED: packed}
 
 
@@ -140,11 +172,15 @@ def _clear_padding(model: Any, output: Any, arguments: dict[str, Any], reads: Re
         output.last_hidden_state = hidden.masked_fill(~kept.to(hidden.device)[..., None], 0)
 
 
-def _is_plain(attention: str, arguments: dict[str, Any]) -> bool:
+def _is_plain(attention: str, whole: WholeModel, arguments: dict[str, Any]) -> bool:
     """Whether the call asks for the last outputs of a batch that has one sample in each row."""
     if calls.argument_obstacle(arguments) or arguments.get("output_attentions"):
         return False
     if calls.selects_hidden_states(arguments.get("output_hidden_states")):
+        return False
+    if arguments.get("task_type_ids") is not None or (
+        arguments.get("position_ids") is not None and whole.rotates
+    ):
         return False
     if arguments.get("position_ids") is None and arguments.get("cu_seq_lens_q") is None:
         return True
@@ -153,14 +189,13 @@ def _is_plain(attention: str, arguments: dict[str, Any]) -> bool:
 
 def _run_modules(model: Any, arguments: dict[str, Any], reads: Reads) -> Any:
     forward, arguments = model.stock_class.forward, arguments | {"return_dict": True}
-    if packed := packed_arguments(model, arguments, reads):
+    stack, report = stack_of(model), inspected(model, _inspect_base).report
+    if (packed := packed_arguments(model, arguments, reads)) and not isinstance(report, str):
         try:
-            output = forward(model, **packed)
+            output = run_staged(model, report.encoder, packed) if stack is model else forward(model, **packed)
         except CannotPack as signal:
-            notices.tell(model.encoder, notices.on_stock_modules(signal.obstacle))
-            if signal.hooks_at_fault and not isinstance(
-                report := inspected(model, _inspect_base).report, str
-            ):
+            notices.tell(stack_of(model), notices.on_stock_modules(signal.obstacle))
+            if signal.hooks_at_fault:
                 memory_of(model).altering_hooks[report.hooks] = signal.obstacle
         else:
             if packed[calls.PACKED].layout.key_bias is not None:
@@ -171,21 +206,38 @@ def _run_modules(model: Any, arguments: dict[str, Any], reads: Reads) -> Any:
     return output
 
 
+def _settle_flags(arguments: dict[str, Any]) -> None:
+    """For a model that predates `capture_outputs`. It takes None to mean what the config says."""
+    if isinstance(flag := arguments.get("output_attentions"), calls.NoAttentions):
+        arguments.update({"output_attentions": None, calls.READS: flag.reads})
+    for name in ("output_attentions", "output_hidden_states", "return_dict"):
+        if arguments.get(name) is None:
+            arguments.pop(name, None)
+
+
 def run_model(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    reads = kwargs.pop(calls.READS, None)
     report, whole, compute_padding, return_dict = inspected(model, _inspect_base)
+    arguments = dict(**dict(zip(model.argument_names[: len(args)], args, strict=True)), **kwargs)
+    own_stack = hasattr(type(model), "family")
+    if predates_capture := own_stack and model.family.layer.predates_capture:
+        _settle_flags(arguments)
+    reads = arguments.pop(calls.READS, None)
     if compute_padding is None:
-        return model.stock_class.forward(model, *args, **kwargs)
+        return model.stock_class.forward(model, **arguments)
     if compute_padding:
         reads = Reads(every=True)
     elif reads is None:
         reads = heads.reads_of_caller(model)
-    arguments = dict(**dict(zip(model.argument_names[: len(args)], args, strict=True)), **kwargs)
     output: Any = None
-    if whole and not isinstance(report, str) and _is_plain(report.attention, arguments):
+    if whole and not isinstance(report, str) and _is_plain(report.attention, whole, arguments):
         output = run_whole(whole, memory_of(model), arguments, reads)
     if output is None:
+        if own_stack:
+            calls.refuse_attention_maps(arguments, model.config)
         output = _run_modules(model, arguments, reads)
-    elif output.last_hidden_state.is_cpu:
-        notices.tell(model.encoder, notices.ON_A_CPU)
-    return output.to_tuple() if arguments.get("return_dict", return_dict) is False else output
+    if output.last_hidden_state.is_cpu:
+        notices.tell(stack_of(model), notices.ON_A_CPU)
+    if arguments.get("return_dict", return_dict) is not False:
+        return output
+    fields = output.to_tuple()
+    return (fields[0], None, *fields[1:]) if predates_capture and output.pooler_output is None else fields

@@ -8,7 +8,7 @@ import torch
 
 from bert_parity.encoders.pytorch.bridge import BRIDGE
 
-_IGNORED_LABEL = -100
+IGNORED_LABEL = -100
 
 
 class Reads(NamedTuple):
@@ -25,7 +25,7 @@ class Reads(NamedTuple):
             return None
         rows = keep
         if self.labels is not None:
-            rows = rows | (self.labels.to(keep.device).reshape(keep.shape) != _IGNORED_LABEL)
+            rows = rows | (self.labels.to(keep.device).reshape(keep.shape) != IGNORED_LABEL)
         if self.first:
             rows = torch.cat([torch.ones_like(keep[:, :1]), rows[:, 1:]], dim=1)
         return rows
@@ -54,6 +54,21 @@ def padded_layout(keep: torch.Tensor, reads: Reads, attention: str) -> Layout:
             computed = computed | ~keep.any(1, keepdim=True)
         keep = keep.gather(1, (~computed).to(torch.uint8).argsort(dim=1, stable=True))
     return Layout(computed, torch.where(keep, 0.0, hidden)[:, None, None, :])
+
+
+def follows_columns(position_ids: torch.Tensor, layout: Layout, shape: tuple[int, ...]) -> bool:
+    """Whether within each sample, positions are as far apart as their columns. Rotations need no more."""
+    if position_ids.shape not in (shape, (1, shape[1])) or not BRIDGE.can_wait(position_ids):
+        return False
+    shifts = (position_ids - torch.arange(shape[1], device=position_ids.device)).expand(shape)
+    if layout.offsets is not None:
+        changes = shifts.flatten().diff().nonzero()[:, 0] + 1
+        return bool(torch.isin(changes, layout.offsets.to(changes)).all())
+    if layout.computed is None:
+        return bool((shifts == shifts[:, :1]).all())
+    computed = layout.computed.to(shifts.device)
+    first = shifts.gather(1, computed.to(torch.uint8).argmax(1, keepdim=True))
+    return bool(((shifts == first) | ~computed).all())
 
 
 def offsets_at_gaps(position_ids: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:

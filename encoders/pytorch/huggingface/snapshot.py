@@ -25,6 +25,13 @@ _hook_tables_of = itemgetter(*HOOK_TABLES)
 _Report = TypeVar("_Report")
 
 
+def contents_of(tensor: Any) -> Any:
+    """What changes when a tensor is written to."""
+    if type(tensor) is not torch.Tensor:
+        return True
+    return id(tensor), tensor.data_ptr(), tensor.is_inference() or tensor._version
+
+
 class Reader:
     """Reads and remembers nothing. That serves under `torch.compile`, which guards what is read itself."""
 
@@ -34,6 +41,14 @@ class Reader:
     def value(self, owner: Any, name: str) -> Any:
         """An attribute that lies in the owner's `__dict__`, or None."""
         return getattr(owner, name, None)
+
+    def buffer(self, module: Any, name: str) -> Any:
+        """A tensor that is not a parameter, or None. What it holds is depended on."""
+        return getattr(module, name, None)
+
+    def is_absent(self, module: Any, name: str) -> bool:
+        """Whether the module has None in the place of this parameter."""
+        return name in module._parameters and module._parameters[name] is None and name not in vars(module)
 
     def depend_on_entry(self, table: dict[str, Any], key: str) -> None:
         """Depend on what the table holds under this key, or on its holding nothing."""
@@ -58,6 +73,7 @@ class Snapshot(Reader):
         self._modules: list[nn.Module] = []
         self._entries: dict[tuple[int, str], dict[str, Any]] = {}
         self._containers: list[Any] = []
+        self._buffers: list[tuple[dict[str, Any], str, Any]] = []
         self._code_owners: list[Any] = []
         self._code_names: list[str] = []
         self._verdicts: dict[type, str | None] = {}
@@ -74,6 +90,16 @@ class Snapshot(Reader):
         else:
             self.depend_on_entry(vars(owner), name)
         return getattr(owner, name, None)
+
+    def buffer(self, module: Any, name: str) -> Any:
+        found = getattr(module, name, None)
+        self._buffers.append((vars(module) if name in vars(module) else module._buffers, name, found))
+        return found
+
+    def is_absent(self, module: Any, name: str) -> bool:
+        if absent := super().is_absent(module, name):
+            self.depend_on_entry(module._parameters, name)
+        return absent
 
     def depend_on_entry(self, table: dict[str, Any], key: str) -> None:
         self._entries[id(table), key] = table
@@ -123,6 +149,7 @@ class Snapshot(Reader):
             list(map(len, self._attributes)),
             list(map(dict.get, self._tables, self._keys)),
             list(map(getattr, self._code_owners, self._code_names)),
+            [table.get(name) is seen and contents_of(seen) for table, name, seen in self._buffers],
         )
 
     def holds(self, root: nn.Module) -> bool:

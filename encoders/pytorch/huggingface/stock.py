@@ -6,6 +6,7 @@ An "obstacle" is a clause that says what is not on the list, for a notice to quo
 from __future__ import annotations
 
 import functools
+import inspect
 from types import BuiltinFunctionType, MethodType
 from typing import Any
 
@@ -16,27 +17,32 @@ from torch.nn import functional
 from torch.nn.modules import module as module_globals
 from transformers import activations
 
-from bert_parity.encoders.pytorch.huggingface.families import FAMILIES
+from bert_parity.encoders.pytorch.huggingface.families import FAMILIES, Family
 from bert_parity.encoders.pytorch.huggingface.snapshot import HOOK_TABLES, Reader
 
 _TORCH_CLASSES = (
     *(nn.Linear, nn.LayerNorm, nn.Dropout, nn.Embedding, nn.ModuleList, nn.Identity),
-    *(nn.Tanh, nn.GELU, nn.ReLU, nn.SiLU),
+    *(nn.Tanh, nn.GELU, nn.ReLU, nn.SiLU, nn.CrossEntropyLoss),
 )
 _ACTIVATION_CLASSES = (
     *("GELUActivation", "GELUTanh", "NewGELUActivation", "FastGELUActivation", "AccurateGELUActivation"),
     "SiLUActivation",
 )
-_FAMILY_CLASSES = (
-    *("Embeddings", "Attention", "SelfAttention", "SelfOutput", "Intermediate", "Output", "Pooler"),
-    *("ClassificationHead", "LMHead", "OnlyMLMHead", "PreTrainingHeads", "LMPredictionHead"),
-    "PredictionHeadTransform",
+_OUTER_CLASSES = (
+    *("Embeddings", "Pooler", "AlbertLayerGroup", "ClassificationHead", "LMHead", "MLMHead", "SOPHead"),
+    *("OnlyMLMHead", "PreTrainingHeads", "PredictionHead", "LMPredictionHead", "PredictionHeadTransform"),
+    *("DiscriminatorPredictions", "GeneratorPredictions"),
 )
 
 ROLES: dict[type, str] = {
     **{cls: cls.__name__ for cls in _TORCH_CLASSES},
     **{cls: name for name in _ACTIVATION_CLASSES if (cls := getattr(activations, name, None))},
-    **{cls: name for family in FAMILIES for name in _FAMILY_CLASSES if (cls := family.stock_class(name))},
+    **{
+        cls: role
+        for family in FAMILIES
+        for role in (*_OUTER_CLASSES, *family.layer.containers.values(), *family.stack_parts.values())
+        if (cls := family.stock_class(role))
+    },
 }
 """The known classes. Our own fused classes add themselves."""
 
@@ -44,6 +50,7 @@ ROLES: dict[type, str] = {
 _METHODS = (
     *("forward", "__call__", "feed_forward_chunk", "_create_attention_masks"),
     *("_gelu_python", "_gelu_tanh_python", "create_position_ids_from_input_ids"),
+    *("ff_chunk", "compute_position_bias", "relative_position_bucket"),
 )
 _FUNCTIONS = (
     *("linear", "layer_norm", "dropout", "embedding", "softmax", "scaled_dot_product_attention"),
@@ -61,13 +68,21 @@ def _package(name: str) -> str:
     return name.partition(".")[0]
 
 
+def _defined_in(function: Any) -> str:
+    return _package(getattr(function, "__globals__", {}).get("__name__", ""))
+
+
 @torch.compiler.assume_constant_result
 def is_original(function: Any, package: str, qualified_name: str | None) -> bool:
     """Whether the package defined this function under this name, and nobody else has wrapped it."""
     if isinstance(function, BuiltinFunctionType):
         return package == "torch" and function.__name__ == qualified_name
+    if (qualified_name or "").endswith("RotaryEmbedding.forward") and _defined_in(function) == "torch":
+        function = getattr(function, "__wrapped__", None)  # some releases compute the angles under `no_grad`
     while True:
-        home = _package(getattr(function, "__globals__", {}).get("__name__", ""))
+        home = _defined_in(function)
+        if home == "kernels" and hasattr(function, "__wrapped__"):  # `transformers` has it wrap attentions
+            home = "transformers"
         if home not in (package, _OURS):
             return False
         if not hasattr(function, "__wrapped__"):
@@ -117,6 +132,24 @@ def functional_obstacle(reader: Reader) -> str | None:
     return name and f"runs a replaced torch.nn.functional.{name}"
 
 
+@torch.compiler.assume_constant_result
+def _patched_in_modeling(package: str) -> str | None:
+    family = next(each for each in FAMILIES if each.package == package)
+    for name in family.functions:
+        function: Any = getattr(family.modeling, name, None)
+        if isinstance(function, nn.Module) and _defined_in(function.forward) == "kernels":  # it wraps them
+            function = inspect.getclosurevars(type(function).forward).nonlocals.get("func")
+        if hasattr(family.modeling, name) and not is_original(function, "transformers", name):
+            return name
+    return None
+
+
+def modeling_obstacle(reader: Reader, family: Family) -> str | None:
+    reader.depend_on_code(family.modeling, ("eager_attention_forward", *family.functions))
+    name = _patched_in_modeling(family.package)
+    return name and f"runs a replaced {name}"
+
+
 def _is_own_forward(method: Any, module: nn.Module) -> bool:
     return (
         isinstance(method, MethodType)
@@ -138,6 +171,15 @@ def device_hook(reader: Reader, module: nn.Module) -> Any:
     ):
         return hook
     return None
+
+
+def on_one_device(reader: Reader, modules: list[nn.Module], offloaded: bool = False) -> bool:
+    """Whether `accelerate`'s hooks move no rows between these, nor, unless `offloaded`, any weights."""
+    hooks = [device_hook(reader, module) for module in modules]
+    hooks = [hook for hook in hooks if hook is not None]
+    return len({str(hook.execution_device) for hook in hooks}) <= 1 and (
+        offloaded or not any(hook.offload for hook in hooks)
+    )
 
 
 def _judge_class(reader: Reader, cls: type) -> str | None:

@@ -12,6 +12,7 @@ from torch import nn
 from bert_parity.encoders.pytorch.encoder import compute_dtype_for
 from bert_parity.encoders.pytorch.huggingface import heads, notices, stock
 from bert_parity.encoders.pytorch.huggingface.classes import FUSED
+from bert_parity.encoders.pytorch.huggingface.families import FAMILIES, stack_of
 from bert_parity.encoders.pytorch.huggingface.model import packed_arguments
 from bert_parity.encoders.pytorch.huggingface.rows import Reads
 from bert_parity.encoders.pytorch.huggingface.snapshot import MEMORY
@@ -22,7 +23,7 @@ from bert_parity.kernels.ops.attention import MAX_HEAD_SIZE
 # A config that fails on these describes a model of which no layer could ever be fused.
 _CHECKED_FIELDS = (
     *("model_type", "hidden_size", "num_attention_heads", "hidden_act", "position_embedding_type"),
-    *("is_decoder", "add_cross_attention", "pruned_heads"),
+    *("is_decoder", "add_cross_attention", "pruned_heads", "activation", "hidden_activation"),
 )
 _ADDED_ATTRIBUTES = (MEMORY, "compute_dtype", "compute_padding", "unknown_head", "_index", "_blueprint")
 
@@ -77,7 +78,12 @@ def _remove_old_hook(base: nn.Module) -> None:
 
 def _bases(module: nn.Module, holder: nn.Module | None = None) -> list[tuple[Any, Any]]:
     """Each base model, with the closest Hugging Face model around it or None."""
-    if _role_once_fused(module._modules.get("encoder")) == "Encoder" and hasattr(module, "embeddings"):
+    has_encoder = _role_once_fused(module._modules.get("encoder")) == "Encoder" and hasattr(
+        module, "embeddings"
+    )
+    if has_encoder or (
+        _role_once_fused(module) == "Model" and hasattr(FUSED.get(type(module), type(module)), "family")
+    ):
         return [(module, holder)]
     if isinstance(module, transformers.PreTrainedModel):
         holder = module
@@ -92,15 +98,20 @@ def fuse(model: nn.Module, compute_dtype: torch.dtype | str | None, compute_padd
         )
     bases = _bases(model)
     if not bases:
-        raise InputError(f"{type(model).__name__} holds no BERT, RoBERTa or XLM-RoBERTa model to fuse.")
+        raise InputError(
+            f"{type(model).__name__} holds no model of a family that can be fused "
+            f"({', '.join(family.prefix for family in FAMILIES)}). "
+            "To check a port of another family, give bert-parity check a --reference."
+        )
     compute_dtype_for(compute_dtype, torch.empty(0, dtype=torch.float32))
     for base, _ in bases:
-        _check_config(base.encoder.config)
+        _check_config(base.config if _role_once_fused(base) == "Model" else base.encoder.config)
     for base, holder in bases:
         _remove_old_hook(base)
-        encoder = base.encoder
+        _fuse_class(base)
+        encoder = stack_of(base)
         layers = [module for module in encoder.modules() if _role_once_fused(module) == "Layer"]
-        for module in (base, encoder, *layers):
+        for module in (encoder, *layers):
             _fuse_class(module)
         encoder.compute_dtype, encoder.compute_padding = compute_dtype, compute_padding
         for index, layer in enumerate(layers):

@@ -7,28 +7,34 @@ way unusual is left to `model`, and so to stock's own checks and messages.
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections import OrderedDict
 from typing import Any
 
 import torch
-from transformers.modeling_outputs import BaseModelOutputWithPoolingAndCrossAttentions as Output
 
 from bert_parity.encoders.model.calls import TokenBatch, encode_tokens
 from bert_parity.encoders.pytorch.bridge import BRIDGE
 from bert_parity.encoders.pytorch.encoder import compute_dtype_for
 from bert_parity.encoders.pytorch.huggingface import calls, stock
+from bert_parity.encoders.pytorch.huggingface.layers import output_dtype
 from bert_parity.encoders.pytorch.huggingface.rows import Reads
-from bert_parity.encoders.pytorch.huggingface.snapshot import Memory
+from bert_parity.encoders.pytorch.huggingface.snapshot import Memory, contents_of
 from bert_parity.encoders.pytorch.huggingface.whole_inspection import Dtypes, WholeModel, indexing
 
-_BLANK_FIELDS = dict.fromkeys(field.name for field in dataclasses.fields(Output))
 _ID_DTYPES = (torch.int64, torch.int32)
+_NO_LIMIT = 2**31 - 1
 
 
-def _output(**fields: torch.Tensor) -> Output:
-    """`Output(**fields)`, in a tenth of the time."""
-    output = Output.__new__(Output)
-    vars(output).update(_BLANK_FIELDS, **fields)
+@functools.cache
+def _blank_fields(cls: type) -> dict[str, None]:
+    return dict.fromkeys(field.name for field in dataclasses.fields(cls))
+
+
+def _output(cls: Any, /, **fields: torch.Tensor) -> Any:
+    """`cls(**fields)`, in a tenth of the time."""
+    output = cls.__new__(cls)
+    vars(output).update(_blank_fields(cls), **fields)
     for name, tensor in fields.items():
         OrderedDict.__setitem__(output, name, tensor)
     return output
@@ -53,16 +59,16 @@ def _token_batch(arguments: dict[str, Any], device: torch.device) -> TokenBatch 
 def _has_stock_defaults(whole: WholeModel, memory: Memory) -> bool:
     """Whether the embeddings' buffers still count the positions from 0, and give token type 0."""
     buffers: list[Any] = list(map(dict.get, whole.default_ids.tables, whole.default_ids.names))
-    if stock.tensor_obstacle(buffers):
-        return False
-    positions, types = buffers
-    state = [(id(x), x.data_ptr(), x.is_inference() or x._version) for x in buffers]
+    if not buffers or stock.tensor_obstacle(buffers):
+        return not buffers
+    state = list(map(contents_of, buffers))
     seen = memory.default_ids
     if seen is None or seen.state != state:
+        positions, *types = buffers
         if not BRIDGE.can_wait(positions):
             return False
         counting = torch.arange(positions.numel(), device=positions.device)[None]
-        is_stock = positions.equal(counting) and not types.any()
+        is_stock = positions.equal(counting) and not any(x.any() for x in types)
         memory.default_ids = seen = memory.DefaultIds(buffers, state, is_stock)
     return seen.is_stock
 
@@ -77,33 +83,34 @@ def _reads_padding(reads: Reads, mask: torch.Tensor | None) -> bool:
 
 
 def _dtypes(whole: WholeModel, words: torch.Tensor) -> Dtypes:
-    """Stock's: on CUDA, autocast makes a norm's output float32."""
-    widened = words.is_cuda and torch.is_autocast_enabled("cuda")
     usual = BRIDGE.compute_dtype(words)
     layers = usual if whole.compute_dtype is None else compute_dtype_for(whole.compute_dtype, words)
-    return Dtypes(layers, "float32" if widened else BRIDGE.dtype(words), usual)
+    return Dtypes(layers, output_dtype(words), usual)
 
 
-def run_whole(whole: WholeModel, memory: Memory, arguments: dict[str, Any], reads: Reads) -> Output | None:
+def run_whole(whole: WholeModel, memory: Memory, arguments: dict[str, Any], reads: Reads) -> Any:
     """None if the call must go through the modules."""
     called = bool(whole.modules_to_call) and torch.is_grad_enabled()
-    weights = whole.weights.fetch()
+    weights = whole.parameters.weights.fetch()
     if stock.tensor_obstacle(weights) or calls.input_obstacle(weights[0]):
         return None
-    words, types, positions = weights[:3]
-    batch = _token_batch(arguments, words.device)
+    words = weights[0]
+    types, positions = [None if place is None else weights[place] for place in whole.table_places]
+    batch = _token_batch(
+        arguments if types is not None else arguments | {"token_type_ids": None}, words.device
+    )
     if batch is None or _reads_padding(reads, batch.attention_mask):
         return None
     if (batch.position_ids is None or batch.token_type_ids is None) and not _has_stock_defaults(
         whole, memory
     ):
         return None
-    word_rows, width = words.shape
+    rows = [_NO_LIMIT if table is None else table.shape[0] for table in (words, types, positions)]
     outputs = encode_tokens(
         BRIDGE,
-        whole.body(width, _dtypes(whole, words), called),
-        indexing(word_rows, types.shape[0], positions.shape[0], whole.count_after),
-        whole.outer_weights.fetch() if called else weights,
+        whole.body(words.shape[1], _dtypes(whole, words), called),
+        indexing(*rows, whole.count_after),
+        whole.outer_parameters.weights.fetch() if called else weights,
         batch,
         BRIDGE.dropout_key(words) if whole.drops else None,
         first_rows=reads.first or whole.has_pooler or whole.changed_pooler is not None,
@@ -112,4 +119,4 @@ def run_whole(whole: WholeModel, memory: Memory, arguments: dict[str, Any], read
         return None
     if whole.changed_pooler is not None:
         outputs = outputs[0], whole.changed_pooler(outputs[0])
-    return _output(**dict(zip(("last_hidden_state", "pooler_output"), outputs, strict=False)))
+    return _output(whole.output, **dict(zip(("last_hidden_state", "pooler_output"), outputs, strict=False)))

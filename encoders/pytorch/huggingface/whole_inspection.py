@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -10,32 +11,37 @@ import torch
 from torch import nn
 
 from bert_parity.encoders.core.operation import Bridge
+from bert_parity.encoders.layer.form import LayerForm
+from bert_parity.encoders.layer.packing import Packing
 from bert_parity.encoders.layer.stack import Batch
-from bert_parity.encoders.model.body import Body, Step
-from bert_parity.encoders.model.embeddings import Embeddings, IndexTokens
+from bert_parity.encoders.model.body import ABSENT, Body, Order, Step
+from bert_parity.encoders.model.embeddings import Embeddings, IndexTokens, Projection
 from bert_parity.encoders.model.pooler import Pooler
 from bert_parity.encoders.pytorch.huggingface import stock
-from bert_parity.encoders.pytorch.huggingface.families import FAMILIES
+from bert_parity.encoders.pytorch.huggingface.families import FAMILIES, stack_of
 from bert_parity.encoders.pytorch.huggingface.inspection import (
     StockLayer,
-    StockModel,
     Weights,
     child,
     dropout_rate,
+    is_plain_table,
     stock_parts,
 )
-from bert_parity.encoders.pytorch.huggingface.layers import PackedCall
+from bert_parity.encoders.pytorch.huggingface.layers import PackedCall, call_layer
+from bert_parity.encoders.pytorch.huggingface.parts import EmbeddingParts
 from bert_parity.encoders.pytorch.huggingface.snapshot import Reader
+from bert_parity.encoders.pytorch.huggingface.stack_inspection import StockModel
+from bert_parity.encoders.pytorch.huggingface.staged import pool
 
-_TABLES = ("word_embeddings", "token_type_embeddings", "position_embeddings")
-_EMBEDDING_PARTS = {**dict.fromkeys(_TABLES, "Embedding"), "LayerNorm": "LayerNorm", "dropout": "Dropout"}
-_POOLER_PARTS = {"dense": "Linear", "activation": "Tanh"}
+_POOLER = {"pooler": "Pooler", "pooler.dense": "Linear", "pooler.activation": "Tanh"}
+_ALBERT_POOLER = {"pooler": "Linear", "pooler_activation": "Tanh"}
 
 
 class Dtypes(NamedTuple):
     layers: str
     output: str
-    pooler: str
+    outer: str
+    """Of the projection and the pooler."""
 
 
 class _CalledLayer(NamedTuple):
@@ -45,13 +51,32 @@ class _CalledLayer(NamedTuple):
     position: int
     dtype: str
     tracks_input: bool
+    form: LayerForm
 
     def run(self, bridge: Bridge, x: Any, table: Any, parameters: Any, key: Any, origins: Any = None) -> Any:
         if self.tracks_input:
             x.requires_grad_()
-        return self.layer(
-            x, PackedCall(Batch(table, None, None, self.dtype, key), self.position, False, None)
-        )
+        bias = next(parameters) if self.form.bucket_starts else None
+        batch = Batch(table, None, Packing(None, origins, None, None), self.dtype, key, relative_bias=bias)
+        return call_layer(self.layer, x, PackedCall(batch, self.position, False, self.form))
+
+
+class _Parameters(NamedTuple):
+    """A body's, with each that its steps share listed once."""
+
+    weights: Weights
+    order: Order
+
+    @staticmethod
+    def of(*groups: Weights) -> _Parameters:
+        weights, order = Weights([], []), []
+        places: dict[tuple[int, str], int] = {}
+        for group in groups:
+            for table, name in zip(*group, strict=True):
+                order.append(places.setdefault((id(table), name), len(places)))
+                if order[-1] == len(weights.names):
+                    weights.extend(Weights([table], [name]))
+        return _Parameters(weights, tuple(order) if len(order) > len(places) else ())
 
 
 # Equal models share a body, and so its scripts. That also keeps those across `train()` and `eval()`.
@@ -62,17 +87,22 @@ _shared_body = functools.lru_cache(maxsize=256)(Body)
 class WholeModel:
     """A base model whose embeddings and layers are stock, and are not watched."""
 
-    embeddings: Embeddings
+    embeddings: Step
+    table_places: tuple[int | None, ...]
+    """Of the token type and position tables among the parameters, which start with the word table."""
     count_after: int | None
     """As in `IndexTokens`."""
+    projection: tuple[int, ...]
+    """Its `Step.arguments`, or none if the model has no projection."""
     layers: list[StockLayer]
+    final_norm: Step | None
     has_pooler: bool
-    changed_pooler: nn.Module | None
+    changed_pooler: Callable[[torch.Tensor], torch.Tensor] | None
     """A stock pooler with other parts, such as an adapter. It is called on the body's output."""
-    weights: Weights
-    """In the order of the body's steps."""
-    outer_weights: Weights
-    """The same without the layers'."""
+    output: type
+    parameters: _Parameters
+    outer_parameters: _Parameters
+    """The same without the layers' own."""
     default_ids: Weights
     """The buffers from which the embeddings take the positions and token types that a call leaves out."""
     modules_to_call: list[nn.Module]
@@ -80,11 +110,12 @@ class WholeModel:
     tracks_input: bool
     """`enable_input_require_grads` is in force."""
     compute_dtype: torch.dtype | str | None
+    drops: bool
     _bodies: dict[tuple[Any, ...], Body] = field(default_factory=dict)
 
-    @functools.cached_property
-    def drops(self) -> bool:
-        return bool(self.embeddings.dropout) or any(layer.drops for layer in self.layers)
+    @property
+    def rotates(self) -> bool:
+        return bool(self.layers[0].form.frequencies)
 
     def body(self, width: int, dtypes: Dtypes, called: bool) -> Body:
         if (key := (width, dtypes, called)) not in self._bodies:
@@ -92,20 +123,24 @@ class WholeModel:
         return self._bodies[key]
 
     def _build(self, width: int, dtypes: Dtypes, called: bool) -> Body:
+        first = self.layers[0]
         body = _shared_body(
             tuple(layer.step(position, dtypes.layers) for position, layer in enumerate(self.layers)),
-            width,
+            first.spec.heads * first.head_size if self.projection else width,
             dtypes.output,
-            embeddings=Step(self.embeddings, (1,) * 5, training=True),
-            pooler=Step(Pooler(dtypes.pooler), (1, 1)) if self.has_pooler else None,
+            embeddings=self.embeddings,
+            projection=Step(Projection(dtypes.outer), self.projection) if self.projection else None,
+            final_norm=self.final_norm,
+            pooler=Step(Pooler(dtypes.outer), (1, 1)) if self.has_pooler else None,
+            order=self.parameters.order,
         )
         if not called:
             return body
         steps: Any = tuple(
-            _CalledLayer(layer, position, dtypes.layers, self.tracks_input and position == 0)
-            for position, layer in enumerate(self.modules_to_call)
+            _CalledLayer(module, at, dtypes.layers, self.tracks_input and at == 0, self.layers[at].form)
+            for at, module in enumerate(self.modules_to_call)
         )
-        return replace(body, layers=steps, replays=False)
+        return replace(body, layers=steps, replays=False, order=self.outer_parameters.order)
 
 
 @functools.lru_cache(maxsize=64)
@@ -113,79 +148,115 @@ def indexing(word_rows: int, type_rows: int, position_rows: int, count_after: in
     return IndexTokens(word_rows, type_rows, position_rows, count_after)
 
 
-def _parts(reader: Reader, module: Any, role: str, roles: dict[str, str]) -> dict[str, Any] | None:
-    if stock.skipping_obstacle(reader, module, role):
-        return None
+def _parts(reader: Reader, module: Any, roles: dict[str, str]) -> dict[str, Any]:
+    """Empty unless all can be skipped."""
     parts = stock_parts(reader, module, roles)
-    return None if isinstance(parts, str) else parts
+    return {} if isinstance(parts, str) else {path: parts[path] for path in roles}
 
 
-def _embeddings(reader: Reader, parts: dict[str, Any]) -> Embeddings | None:
-    tables = [parts[name] for name in _TABLES]
-    for table in tables:
-        unusual = reader.value(table, "sparse") or reader.value(table, "scale_grad_by_freq")
-        if unusual or reader.value(table, "max_norm") is not None:
-            return None
-    paddings = [reader.value(table, "padding_idx") for table in tables]
-    rate = dropout_rate(reader, parts["dropout"])
-    if paddings[1] is not None or any(row is not None and row < 0 for row in paddings) or not 0 <= rate < 1:
+def _embeddings(
+    reader: Reader, module: Any, names: EmbeddingParts, weights: Weights
+) -> tuple[Step, list[Any]] | None:
+    """Their step and their modules, the word table first. Their parameters are added to `weights`."""
+    if stock.skipping_obstacle(reader, module, "Embeddings"):
         return None
-    return Embeddings(reader.value(parts["LayerNorm"], "eps"), rate, paddings[0], paddings[2])
-
-
-def _on_one_device(reader: Reader, modules: list[nn.Module]) -> bool:
-    """Whether the hooks of `accelerate` have nothing to move between these."""
-    hooks = [hook for module in modules if (hook := stock.device_hook(reader, module))]
-    return len({str(hook.execution_device) for hook in hooks}) <= 1 and not any(
-        hook.offload for hook in hooks
+    tasks = [names.tasks] if names.tasks and reader.value(module, "use_task_id") else []
+    listed = [names.words, names.types, names.positions, *tasks]
+    roles = {name: "Embedding" for name in listed if name} | {
+        names.norm: "LayerNorm",
+        names.dropout: "Dropout",
+    }
+    if not (parts := _parts(reader, module, roles)):
+        return None
+    tables = [parts[name] if name else None for name in listed]
+    words, types, positions, *others = [table and reader.value(table, "padding_idx") for table in tables]
+    rate = dropout_rate(reader, parts[names.dropout])
+    if (
+        any(row is not None for row in (types, *others))
+        or min(words or 0, positions or 0) < 0
+        or not 0 <= rate < 1
+    ):
+        return None
+    for table in filter(None, tables):
+        if not is_plain_table(reader, table):
+            return None
+        weights.add(table, "weight")
+    arguments = (
+        *(1 if table else ABSENT for table in tables),
+        *weights.add_affine(reader, [parts[names.norm]]),
     )
+    operation = Embeddings(reader.value(parts[names.norm], "eps"), rate, words, positions)
+    return Step(operation, arguments, training=True), [*parts.values(), module]
 
 
 def inspect_whole(reader: Reader, model: Any, report: StockModel) -> WholeModel | None:
     """None unless all the modules can be skipped. `report` has vouched for the layers' code."""
-    encoder, layers, pooler = model.encoder, list(model.encoder.layer), child(reader, model, "pooler")
-    if not layers or stock.skipping_obstacle(reader, encoder, "Encoder"):
+    stack, encoder, pooler = stack_of(model), report.encoder, child(reader, model, "pooler")
+    family, skipped = stack.family, list(encoder.modules)
+    if not skipped or report.reads_every_row or "_create_attention_masks" in vars(model):
         return None
-    if "_create_attention_masks" in vars(model) or any(
-        stock.skipping_obstacle(reader, layer, "Layer") for layer in layers
-    ):
+    if any(stock.skipping_obstacle(reader, layer, "Layer") for layer in skipped):
         return None
-    parts = _parts(reader, child(reader, model, "embeddings"), "Embeddings", _EMBEDDING_PARTS)
-    pooler_parts = _parts(reader, pooler, "Pooler", _POOLER_PARTS) or {}
-    if parts is None or report.reads_every_row or (embeddings := _embeddings(reader, parts)) is None:
+    if stack is not model:
+        skipped.append(stack)
+        if stock.skipping_obstacle(reader, stack, "Encoder"):
+            return None
+    first, last, embedder = Weights([], []), Weights([], []), child(reader, model, "embeddings")
+    alike = [each for each in FAMILIES if each.layer is family.layer]  # they are called in the same way
+    names = next(
+        (each.embeddings for each in alike if type(embedder) is each.stock_class("Embeddings")), None
+    )
+    if names is None or (embedded := _embeddings(reader, embedder, names, first)) is None:
         return None
-    if not _on_one_device(reader, [*parts.values(), encoder, *layers, *pooler_parts.values()]):
-        return None
+    embeddings, embedding_parts = embedded
 
-    weights, outer, default_ids = Weights([], []), Weights([], []), Weights([], [])
-    for name in _TABLES:
-        outer.add(parts[name], "weight")
-    outer.add(parts["LayerNorm"], "weight", "bias")
-    weights.extend(outer)
-    for layer in report.encoder.layers:
-        weights.extend(layer.weights)
+    parent, _, name = (family.projection or "").rpartition(".")
+    projection = child(reader, model.get_submodule(parent), name) if name else None
+    if projection is not None:
+        skipped.append(projection)
+        if stock.skipping_obstacle(reader, projection, "Linear"):
+            return None
+
+    activation = child(reader, model, "pooler_activation") if family.package == "albert" else None
+    pooler_parts = _parts(reader, model, _POOLER if activation is None else _ALBERT_POOLER)
+    last.extend(encoder.final_norm_weights)
     if pooler_parts:
-        for some in (weights, outer):
-            some.add(pooler_parts["dense"], "weight", "bias")
-    for name in ("position_ids", "token_type_ids"):
-        default_ids.tables.append(vars(parts[""]) if name in vars(parts[""]) else parts[""]._buffers)
-        default_ids.names.append(name)
+        dense = pooler_parts.get("pooler.dense", pooler)
+        last.add(dense, "weight", "bias")
+    if not stock.on_one_device(reader, [*skipped, *embedding_parts, *pooler_parts.values()]):
+        return None
 
-    family = next(each for each in FAMILIES if isinstance(parts[""], each.stock_class("Embeddings")))
-    tracks_input = stock.tracks_gradient(parts["word_embeddings"])
+    default_ids = Weights([], [])
+    for name in names.default_ids:
+        default_ids.extend(Weights([vars(embedder) if name in vars(embedder) else embedder._buffers], [name]))
+    has_table = [count == 1 for count in embeddings.arguments[:3]]
+    projection_arguments = () if projection is None else first.add_affine(reader, [projection])
+    tracks_input = stock.tracks_gradient(embedding_parts[0])
     checkpoints = [
-        reader.value(layer, "gradient_checkpointing") and reader.value(layer, "training") for layer in layers
+        reader.value(layer, "gradient_checkpointing") and reader.value(layer, "training")
+        for layer in encoder.modules
+    ]
+    in_layers = [
+        Weights(*map(layer.with_relative_bias, layer.weights, encoder.relative_bias))
+        for layer in encoder.layers
     ]
     return WholeModel(
-        embeddings,
-        reader.value(parts[""], "padding_idx") if family.counts_positions else None,
-        report.encoder.layers,
-        bool(pooler_parts),
-        None if pooler_parts else pooler,
-        weights,
-        outer,
-        default_ids,
-        layers if tracks_input or any(checkpoints) else [],
-        tracks_input,
-        reader.value(encoder, "compute_dtype"),
+        embeddings=embeddings,
+        table_places=tuple(sum(has_table[:at]) if has_table[at] else None for at in (1, 2)),
+        count_after=reader.value(embedder, "padding_idx") if names.counts_positions else None,
+        projection=projection_arguments,
+        layers=encoder.layers,
+        final_norm=encoder.final_norm,
+        has_pooler=bool(pooler_parts),
+        changed_pooler=None
+        if pooler_parts or pooler is None
+        else functools.partial(pool, pooler, activation),
+        output=family.output,
+        parameters=_Parameters.of(first, *in_layers, last),
+        outer_parameters=_Parameters.of(first, *[encoder.relative_bias] * len(in_layers), last),
+        default_ids=default_ids,
+        modules_to_call=encoder.modules if tracks_input or any(checkpoints) else [],
+        tracks_input=tracks_input,
+        compute_dtype=reader.value(stack, "compute_dtype"),
+        drops=bool(embeddings.operation.dropout) or any(layer.drops for layer in encoder.layers),  # type: ignore[attr-defined]
     )

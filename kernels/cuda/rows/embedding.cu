@@ -1,7 +1,7 @@
 // Token ids, embedding lookups and their gradients. See ops/embedding.py.
 #include "device/mask_index.cuh"
 
-constexpr int kTables = 3;       // words, token types and positions
+constexpr int kTables = 4;       // words, token types, positions and task types
 constexpr int kThreads = 128;    // of the kernels that have a warp for each row
 constexpr int kGroupRows = 64;
 
@@ -58,7 +58,7 @@ extern "C" __global__ void __launch_bounds__(kWarps * 32) index_tokens(const __g
 
 struct EmbedParameters {
   const int4* lookups;
-  const Element* tables[kTables];
+  const Element* tables[kTables];  // null: the model has none
   Element* out;
   int table_rows[kTables];
   int rows, width;
@@ -69,7 +69,7 @@ extern "C" __global__ void __launch_bounds__(kThreads) embed(const __grid_consta
   const i64 row = own_row();
   if (row >= p.rows) return;
   const int4 lookup = p.lookups[row];
-  const int ids[kTables] = {lookup.x, lookup.y, lookup.z};
+  const int ids[kTables] = {lookup.x, lookup.y, lookup.z, lookup.w};
 #pragma unroll 2
   for (int column = lane_index() * kChunk; column < p.width; column += 32 * kChunk) {
     Floats sums = {};
@@ -78,7 +78,7 @@ extern "C" __global__ void __launch_bounds__(kThreads) embed(const __grid_consta
       const bool inside = u32(ids[table]) < u32(p.table_rows[table]);
       const Floats values = widen(load_chunk(p.tables[table] + i64(ids[table]) * p.width + column, inside ? p.width - column : 0));
 #pragma unroll
-      for (int i = 0; i < kChunk; ++i) sums[i] += inside ? values[i] : __int_as_float(0x7fc00000);
+      for (int i = 0; i < kChunk; ++i) sums[i] += inside || !p.tables[table] ? values[i] : __int_as_float(0x7fc00000);
     }
     store_chunk(p.out + row * p.width + column, p.width - column, narrow(sums));
   }

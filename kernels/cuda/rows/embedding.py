@@ -6,9 +6,9 @@ import functools
 from ctypes import Structure
 
 from bert_parity.kernels.core.buffer import Buffer
-from bert_parity.kernels.core.indices import MaskIndex, TokenIds
+from bert_parity.kernels.core.indices import LOOKUP_WIDTH, MaskIndex, TokenIds
 from bert_parity.kernels.core.views import strides_of
-from bert_parity.kernels.cuda.launch.arguments import CHUNK, DTYPE_CODES, ceil_div, element_macros
+from bert_parity.kernels.cuda.launch.arguments import CHUNK, DTYPE_CODES, address, ceil_div, element_macros
 from bert_parity.kernels.cuda.launch.compiler import program
 from bert_parity.kernels.cuda.launch.runtime import Kernel, Queue
 from bert_parity.kernels.cuda.launch.structs import I64, INT, POINTER, fields_of, struct
@@ -25,9 +25,9 @@ _TOKENS = struct(
 _EMBED = struct(
     "EmbedParameters",
     lookups=POINTER,
-    tables=POINTER * 3,
+    tables=POINTER * LOOKUP_WIDTH,
     out=POINTER,
-    table_rows=INT * 3,
+    table_rows=INT * LOOKUP_WIDTH,
     rows=INT,
     width=INT,
 )
@@ -64,13 +64,13 @@ def index_tokens(
     queue.launch(_kernel("index_tokens", "float32", True, threads=1024), 1, parameters)
 
 
-def embed(queue: Queue, lookups: Buffer, tables: tuple[Buffer, ...], *, out: Buffer) -> None:
+def embed(queue: Queue, lookups: Buffer, tables: tuple[Buffer | None, ...], *, out: Buffer) -> None:
     rows, width = out.shape
     parameters = _EMBED(
         lookups=lookups.pointer,
-        tables=tuple(table.pointer for table in tables),
+        tables=tuple(map(address, tables)),
         out=out.pointer,
-        table_rows=tuple(table.shape[0] for table in tables),
+        table_rows=tuple(table.shape[0] if table else 0 for table in tables),
         rows=rows,
         width=width,
     )

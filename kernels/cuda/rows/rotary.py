@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 
 from bert_parity.kernels.core.buffer import Buffer, Heads
-from bert_parity.kernels.core.positions import Rotation, rotary_frequencies
+from bert_parity.kernels.core.positions import Rotation
 from bert_parity.kernels.core.sequences import Sequences
 from bert_parity.kernels.cuda.launch.arguments import CHUNK, address, ceil_div, element_macros
 from bert_parity.kernels.cuda.launch.compiler import program
@@ -35,7 +35,7 @@ def _kernel(entry: str, dtype: str, aligned: bool) -> Kernel:
     return Kernel(source, entry, _THREADS, starts_early=True)
 
 
-def make_turns(queue: Queue, sequences: Sequences, theta: float, *, turns: Buffer) -> None:
+def make_turns(queue: Queue, sequences: Sequences, frequencies: tuple[float, ...], *, turns: Buffer) -> None:
     rows, size = turns.shape
     parameters = _TURNS(
         coordinates=sequences.coordinates_pointer,
@@ -43,7 +43,7 @@ def make_turns(queue: Queue, sequences: Sequences, theta: float, *, turns: Buffe
         turns=turns.pointer,
         rows=rows,
         pairs=size // 2,
-        frequencies=tuple(rotary_frequencies(size, theta).tolist()),
+        frequencies=frequencies,
     )
     blocks = ceil_div(ceil_div(rows, _ROWS_EACH) * size // 2, _THREADS)
     queue.launch(_kernel("make_turns", turns.dtype, True), blocks, parameters)

@@ -130,3 +130,23 @@ def test_replayed_lora_gives_stock_s_gradients(device, close, dtype):
         assert (ours is None) == (theirs is None)
         if ours is not None:
             close(ours, theirs, str(dtype or "float32").removeprefix("torch."))
+
+
+FAMILIES = {
+    "Ernie": {"use_task_id": True},
+    "DistilBert": {"hidden_dim": 96},
+    "Albert": {"embedding_size": 32},
+    "MPNet": {},
+    "ModernBert": {"local_attention": 4, "pad_token_id": 0, "attention_dropout": 0.1},
+    "NomicBert": {},
+}
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family_is_the_same_without_replay(device, same, passes_run, family):
+    config = getattr(transformers, f"{family}Config")(vocab_size=50, **SIZES | FAMILIES[family])
+    model = fuse_hugging_face(getattr(transformers, f"{family}ForSequenceClassification")(config).to(device))
+    found = train(copy.deepcopy(model), device)
+    with use_replay(False):
+        same(found, train(model, device))
+    assert len(passes_run) == 16

@@ -11,6 +11,15 @@ torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 
 SIZES = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 96}
+KEY_BIASES = ("key.bias", "key.base_layer.bias", "k_lin.bias", "attn.k.bias")
+FAMILY_FIELDS = {
+    "Ernie": {"use_task_id": True},
+    "Electra": {"embedding_size": 32},
+    "DistilBert": {"hidden_dim": 96},
+    "Albert": {"embedding_size": 32, "num_hidden_layers": 3, "num_hidden_groups": 2},
+    "ModernBert": {"local_attention": 4, "global_attn_every_n_layers": 2, "num_hidden_layers": 3}
+    | {f"{name}_token_id": 0 for name in ("pad", "bos", "eos", "cls", "sep")},
+}
 
 
 @pytest.fixture(autouse=True)
@@ -31,7 +40,7 @@ def stock_model():
 
     def make(family="Bert", head="Model", **fields):
         config = getattr(transformers, f"{family}Config")(
-            vocab_size=50, initializer_range=0.15, **SIZES | fields
+            vocab_size=50, initializer_range=0.15, **SIZES | FAMILY_FIELDS.get(family, {}) | fields
         )
         model = getattr(transformers, family + head)(config).eval()
         with torch.no_grad():
@@ -86,11 +95,11 @@ def rows_fused():
 
 @pytest.fixture
 def same_gradients(close):
-    def check(fused, stock):
+    def check(fused, stock, noise=0.0):
         for (name, ours), theirs in zip(fused.named_parameters(), stock.parameters(), strict=True):
-            if theirs.grad is None or not theirs.grad.any():
-                assert ours.grad is None or not ours.grad.any(), name
-            elif not name.endswith(("key.bias", "key.base_layer.bias")):  # zero in theory, so only noise
+            if theirs.grad is None or theirs.grad.abs().max() <= noise:
+                assert ours.grad is None or ours.grad.abs().max() <= noise, name
+            elif not name.endswith(KEY_BIASES):  # zero in theory, so only noise is left to compare
                 close(ours.grad, theirs.grad)
 
     return check

@@ -14,7 +14,7 @@ from bert_parity.encoders.pytorch.huggingface import whole
 def agree(ids, mask, close, same_gradients, monkeypatch):
     """Compares outputs and gradients, and says whether the model ran as a whole."""
     calls, output = [], whole._output
-    monkeypatch.setattr(whole, "_output", lambda **fields: calls.append(1) or output(**fields))
+    monkeypatch.setattr(whole, "_output", lambda cls, **fields: calls.append(1) or output(cls, **fields))
 
     def check(stock, fused, **arguments):
         arguments = {"input_ids": ids, "attention_mask": mask} | arguments
