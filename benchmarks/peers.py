@@ -23,6 +23,7 @@ def flash_attention_split(
     offsets: torch.Tensor,
     longest: int,
     dropout: float,
+    window: int | None = None,
 ) -> torch.Tensor:
     return torch.ops.aten._flash_attention_forward(
         query,
@@ -35,6 +36,8 @@ def flash_attention_split(
         dropout,
         is_causal=False,
         return_debug_mask=False,
+        window_size_left=window,
+        window_size_right=window,
     )[0]
 
 

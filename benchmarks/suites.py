@@ -15,7 +15,12 @@ DTYPES = ("float16", "bfloat16")
 SUITES: dict[str, tuple[str, ...]] = {
     **{
         f"everyday-encode-{job}": ("everyday.encoding", "cases", job)
-        for job in ("minilm", "base", "single", "long")
+        for job in ("minilm", "base", "single", "long", "mpnet")
+    },
+    **{
+        f"modernbert-{work}-{job}": ("everyday.modernbert", f"{work}_cases", job)
+        for work in ("encoding", "training")
+        for job in ("short", "long")
     },
     **{
         f"everyday-finetune-{job}": ("everyday.finetuning", f"{job}_cases")

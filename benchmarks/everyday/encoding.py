@@ -29,6 +29,7 @@ JOBS = {  # with the ratio to reach, and the steps of a sample
     "base": (Workload("BERT-base", 32, 128), 2.0, 30),
     "single": (Workload("BERT-base", 1, 128), 1.5, 30),
     "long": (Workload("BERT-base", 128, 512), 4.0, 4),
+    "mpnet": (Workload("MPNet-base", 128, 512), 4.0, 3),
 }
 _UNSEEN = 10**6
 
@@ -37,17 +38,27 @@ def _encoder(model: Any, prepare: Callable[[Batch], Batch] = dict) -> Callable[[
     return torch.no_grad()(lambda batch: model(**prepare(batch)).last_hidden_state)
 
 
+def _with_additive_mask(batch: Batch) -> Batch:
+    """`with_ready_mask` for eager attention, which is all that MPNet has."""
+    hidden = batch["attention_mask"][:, None, None, :] == 0
+    return batch | {"attention_mask": hidden.half() * torch.finfo(torch.float16).min}
+
+
 def job_cases(workload: Workload, target: float, steps: int) -> list[Case]:
-    exact = workload.model(transformers.BertModel).eval()
+    if workload.size.startswith("MPNet"):
+        fields = {"attn_implementation": "eager", "max_position_embeddings": 514}
+        exact, ready = workload.model(transformers.MPNetModel, **fields).eval(), _with_additive_mask
+    else:
+        exact, ready = workload.model(transformers.BertModel).eval(), with_ready_mask
     stock = copy.deepcopy(exact).half()
     contenders = {
         OURS: Contender(_encoder(fuse_hugging_face(copy.deepcopy(stock))), workload.batch),
         STOCK: Contender(_encoder(stock), workload.batch),
     }
     if workload.device == "cuda":
-        compiled = _encoder(torch.compile(stock, dynamic=False), with_ready_mask)
+        compiled = _encoder(torch.compile(stock, dynamic=False), ready)
         padded = {
-            GRAPHED: graphed(_encoder(stock, with_ready_mask)),
+            GRAPHED: graphed(_encoder(stock, ready)),
             COMPILED: compiled,
             COMPILED_AND_GRAPHED: graphed(compiled),
         }

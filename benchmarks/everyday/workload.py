@@ -13,6 +13,8 @@ VOCABULARY = 30522
 SIZES = {  # width, layers, heads
     "MiniLM-L6": (384, 6, 12),
     "BERT-base": (768, 12, 12),
+    "MPNet-base": (768, 12, 12),
+    "ModernBERT-base": (768, 22, 12),
     "tiny": (64, 2, 2),
 }
 _SPECIAL_TOKENS = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
@@ -41,15 +43,9 @@ class Workload(NamedTuple):
 
     def model(self, cls: Any, **fields: Any) -> Any:
         width, layers, heads = SIZES[self.size]
-        config = transformers.BertConfig(
-            vocab_size=VOCABULARY,
-            hidden_size=width,
-            num_hidden_layers=layers,
-            num_attention_heads=heads,
-            intermediate_size=4 * width,
-            attn_implementation="sdpa",
-            **fields,
-        )
+        sizes = {"hidden_size": width, "num_hidden_layers": layers, "num_attention_heads": heads}
+        usual = {"vocab_size": VOCABULARY, "intermediate_size": 4 * width, "attn_implementation": "sdpa"}
+        config = cls.config_class(**sizes | usual | fields)
         with torch.device(self.device):
             return cls(config)
 
