@@ -69,7 +69,7 @@ UNFUSABLE = {
     "other activation": set_at("intermediate.intermediate_act_fn", nn.Mish),
     "activation's function": set_at("intermediate.intermediate_act_fn.act", lambda: torch.tanh),
     "other norm": set_at("output.LayerNorm", lambda: nn.RMSNorm(64)),
-    "no bias": set_at("output.dense.bias", None),
+    "no bias for one of three": set_at("attention.self.value.bias", None),
     "one eps": set_at("output.LayerNorm.eps", 0.5),
     "scaling": set_at("attention.self.scaling", 1.0),
     "own forward": set_at("output.dropout.forward", lambda: torch.tanh),
