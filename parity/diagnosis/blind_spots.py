@@ -23,6 +23,8 @@ from bert_parity.parity.verdict.references import OracleReference
 _MOST_ROWS = 1024
 _MEMORY = 2**30  # For the traces that are judged together.
 _PROBED_FOR = "layernorm-eps"
+# `FaultyLayer` has no backward pass for these.
+_FORWARD_ONLY = ("norm-order", "norm-missing", "rotary-pairing", "rotary-positions", "gate-swapped")
 
 
 @dataclass(frozen=True)
@@ -83,8 +85,7 @@ class Experiment:
             )
 
     def _trace(self, faults: Sequence[PlacedFault]) -> MemoryTrace:
-        # The oracle has no backward pass for pre-norm.
-        backward = not self._settings.forward_only and all(item.cause != "norm-order" for item in faults)
+        backward = not self._settings.forward_only and all(item.cause not in _FORWARD_ONLY for item in faults)
         cases = {CHAIN: _planted(self._oracle, faults, backward), PROBE: _planted(self._probe, faults, False)}
         return MemoryTrace(Header("", "", self._settings.dtype), cases)
 
