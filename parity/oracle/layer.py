@@ -238,7 +238,7 @@ class Layer:
             self._tap_gradient(role.bias, self.arithmetic.total(dy))
 
     def _drop(self, block: Block, x: Array) -> Array:
-        if self.masks is None:
+        if self.masks is None or block.dropout in self.architecture.without_dropout:
             return x
         return self.arithmetic.rounded(x * self.masks.branches[block.dropout] * self.masks.scale)
 

@@ -25,7 +25,7 @@ class Oracle:
     """
     Attributes:
         precision: The tested one. Weights and inputs are rounded to it first, as they are for a target.
-        dropout: The probability at all three sites. The masks are those of `dropout_key`.
+        dropout: The probability at each site that the family has. The masks are those of `dropout_key`.
     """
 
     fixture: Fixture

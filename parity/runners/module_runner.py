@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 
 from bert_parity.encoders.recording import recording
+from bert_parity.fixtures.core.errors import InputError
+from bert_parity.fixtures.model.families import other_family
 from bert_parity.fixtures.scenarios.call import PLAIN
 from bert_parity.fixtures.scenarios.fixture import Fixture
 from bert_parity.fixtures.scenarios.scenario import Scenario
@@ -56,6 +58,13 @@ class ModuleRunner(LoadingRunner):
         header.uncertain, header.embedded = sorted(self.uncertain), self.embedded
         header.not_checked += [*self.not_checked, *self.unjudged]
         header.unjudged = self.unjudged
+
+    def load(self, remember_initial: bool = False) -> None:
+        try:
+            super().load(remember_initial)
+        except InputError as error:
+            own = getattr(getattr(self.module, "config", None), "model_type", None)
+            raise InputError(f"{other_family(own, self._fixture.config)}{error}") from None
 
     def dropout_disabled(self) -> AbstractContextManager[Any]:
         return self.framework.dropout_disabled()

@@ -83,4 +83,6 @@ def opened(
 
 
 def with_dropout(config: BertConfig, rate: float) -> BertConfig:
-    return config.replace(hidden_dropout_prob=rate, attention_probs_dropout_prob=rate)
+    """ModernBERT has two more rates. One is for a site inside its gate, which no other family has."""
+    own = {"embedding_dropout": rate, "mlp_dropout": 0.0} if hasattr(config, "mlp_dropout") else {}
+    return config.replace(hidden_dropout_prob=rate, attention_probs_dropout_prob=rate, **own)

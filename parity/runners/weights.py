@@ -283,10 +283,8 @@ def _distinct(
     named = {model.identities[name] for name in known if known[name]}
     seen = set()
     for name, found in known.items():
-        meaning = (
-            model.identities[name],
-            found and (found.role, architecture.is_shared(found.role) or found.numbers),
-        )
+        is_shared = found and (architecture.owners or architecture.is_shared(found.role))
+        meaning = model.identities[name], found and (found.role, () if is_shared else found.numbers)
         if meaning not in seen and (found or model.identities[name] not in named):
             seen.add(meaning)
             yield name, found.role if found else None

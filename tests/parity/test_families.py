@@ -1,14 +1,26 @@
 """Each family against its model in `transformers`: the oracle, `convert` and a whole check."""
 
+import importlib
 import json
+import re
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
 import pytest
+from ports import torch_encoder
 
-from bert_parity.fixtures import InputError, checkpoint_fixture, convert_checkpoint, preset_fixture
+from bert_parity.fixtures import (
+    InputError,
+    checkpoint_fixture,
+    convert_checkpoint,
+    generate_fixture,
+    load_fixture,
+    preset_fixture,
+    save_fixture,
+)
 from bert_parity.fixtures.io.checkpoint import read_checkpoint
+from bert_parity.fixtures.io.export import export_weights
 from bert_parity.fixtures.io.pretrained import token_fixture
 from bert_parity.fixtures.naming.matching import match_parameters
 from bert_parity.fixtures.scenarios.generate import PRESETS
@@ -148,6 +160,69 @@ def test_an_unknown_family_is_refused_by_name(tmp_path, model_type):
     for call in (checkpoint_fixture, partial(convert_checkpoint, destination=tmp_path / "copy")):
         with pytest.raises(InputError, match=f"'{model_type}' is not implemented.*--reference"):
             call(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "words"),
+    [
+        ("deberta-v2", "'deberta-v2' is not implemented.*--reference"),
+        ("mpnet", "is mpnet.*--checkpoint"),
+    ],
+)
+def test_a_model_of_another_family_than_the_fixtures_is_named(transformers, small, model_type, words):
+    model = transformers.AutoModel.from_config(
+        transformers.AutoConfig.for_model(model_type, vocab_size=50, **SIZES)
+    )
+    report = check(model, fixture=small, device="cpu")
+    assert report.exit_status == 2 and re.search(words, report.targets[0].reason)
+
+
+@pytest.mark.parametrize("preset", ["albert", "mpnet", "modernbert", "nomic_bert"])
+def test_the_fused_encoder_passes(framework, preset):
+    encoder = importlib.import_module(
+        f"bert_parity.encoders.{framework.replace('torch', 'pytorch')}"
+    ).BertEncoder
+    fixture = preset_fixture(preset, lengths=[20, 7])
+    report = check(encoder, fixture=fixture, device="cpu", dropout=0.1, scenarios="fixture,holes")
+    assert report.passed, str(report)
+
+
+def test_one_stock_layer_used_three_times_is_albert():
+    def build(config):
+        encoder = torch_encoder(config, batch_first=True)
+        encoder.layers[1] = encoder.layers[2] = encoder.layers[0]
+        return encoder
+
+    config = PRESETS["albert"].config().replace(hidden_act="gelu_erf")
+    report = check(build, fixture=generate_fixture(config, [9, 4]), device="cpu")
+    assert report.passed, str(report)
+
+
+@pytest.mark.parametrize(
+    ("preset", "names"),
+    [
+        (
+            "albert",
+            ["embeddings.layer_norm", "encoder.albert_layer_groups.0.albert_layers.0.attention.layer_norm"],
+        ),
+        (
+            "mpnet",
+            ["encoder.layer.2.attention.q", "encoder.layer.2.ffn_output", "encoder.layer.2.layer_norm"],
+        ),
+    ],
+)
+def test_paddlenlp_has_names_of_its_own(preset, names):
+    fixture = preset_fixture(preset, lengths=[2], embeddings=True)
+    arrays = export_weights(fixture.weights, fixture.config, "paddlenlp", fixture.outer_weights)
+    assert {f"{name}.weight" for name in names} <= arrays.keys()
+
+
+@pytest.mark.parametrize("preset", FAMILY_PRESETS)
+def test_a_fixture_file_keeps_the_family(tmp_path, preset):
+    fixture = preset_fixture(preset, lengths=[3], embeddings=True)
+    save_fixture(fixture, tmp_path / "fixture.h5")
+    loaded = load_fixture(tmp_path / "fixture.h5")
+    assert (loaded.architecture, loaded.content_hash) == (fixture.architecture, fixture.content_hash)
 
 
 def test_modernbert_serves_as_a_reference_where_a_window_holds_only_padding(transformers):
