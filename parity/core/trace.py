@@ -41,7 +41,9 @@ RETURNED, HIDDEN, MASK = "returned-", "hidden_states", "mask"
 # A tensor's padded rows, kept for the replay of mask faults and never compared.
 PADDING = "input.padding"
 
-_SAMPLE = 4096  # Elements.
+SAMPLE = 4096  # Elements of a parameter's gradient that a scenario keeps.
+# Up to this many, all initial values go into the trace; beyond it, only those that look unused.
+FEW_PARAMETERS = 2**21
 
 
 @dataclass(frozen=True)
@@ -72,6 +74,7 @@ class Header:
         extra_parameters: Those of a variant of BERT that have no canonical name.
         scenarios: Those that were run, by name.
         changed: As in `ScenarioRun`, for the fixture's own batch.
+        own_dropout: It draws its own masks. It has dropout trials, and its other runs are in evaluation mode.
         missing_weights: Those of the fixture's own that a whole model has no parameter for.
         own_weights: Some of its parameters kept the values that it was built with.
         unjudged: What it returns that was not even recorded.
@@ -103,6 +106,7 @@ class Header:
     details: dict[str, Any] = field(default_factory=dict)
     missing_weights: list[str] = field(default_factory=list)
     own_weights: bool = False
+    own_dropout: bool = False
     unjudged: list[str] = field(default_factory=list)
     quantisation: dict[str, Any] = field(default_factory=dict)
 
@@ -230,7 +234,7 @@ def writing(path: str | os.PathLike[str]) -> Iterator[TraceWriter]:
 
 def sample_of(gradient: Array) -> Array:
     """What a scenario keeps of a parameter's gradient: a stride of elements, over all rows and columns."""
-    stride = -(-gradient.size // _SAMPLE)
+    stride = -(-gradient.size // SAMPLE)
     while math.gcd(stride, gradient.size) > 1:
         stride += 1
     return gradient.reshape(-1)[::stride].copy() if stride > 1 else gradient

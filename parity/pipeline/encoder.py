@@ -26,13 +26,14 @@ from bert_parity.parity.core.results import (
     TargetResult,
 )
 from bert_parity.parity.core.settings import Settings
-from bert_parity.parity.core.sizes import oracle_module, require_disk
+from bert_parity.parity.core.sizes import disk_needed, oracle_module, require_disk
 from bert_parity.parity.core.tensors import CHAIN, FORWARD, ROUNDED, ROUNDED_ALONE, Key
 from bert_parity.parity.core.trace import Header, Tensors
 from bert_parity.parity.diagnosis.diagnose import diagnose
 from bert_parity.parity.diagnosis.returned import WRONG_POOLING, explain_returned
 from bert_parity.parity.oracle.model import Oracle
 from bert_parity.parity.pipeline import failures, guesses, shipped
+from bert_parity.parity.pipeline.dropout import add_trials
 from bert_parity.parity.pipeline.scenarios import add_results, run_alone, suite_for, timeout_for
 from bert_parity.parity.pipeline.stages import Lineup, Started, Traces, Workload, assess
 from bert_parity.parity.runners.pool import Pool, Progress
@@ -80,6 +81,7 @@ class EncoderWorkload(Workload[FixtureSummary]):
         self._model: Tensors | None = None  # The trace of a reference model, in the tested dtype.
         self._judgements: dict[str, Judgement] = {}
         self._pairs: list[Pair] = []
+        self._own_dropout: set[str] = set()  # The models that draw their own masks.
 
     @property
     def fixture(self) -> Fixture:
@@ -102,14 +104,17 @@ class EncoderWorkload(Workload[FixtureSummary]):
 
     def _start(self, pool: Pool, lineup: Lineup) -> Started:
         fixture, settings = self._fixture, self.settings
-        require_disk(fixture, settings.dtype, len(lineup.everyone), pool.folder)
         pool.progress(f"running the targets on {fixture.source}; the oracle uses {self._oracle.xp.__name__}")
         self._live, self.suite = (pool, lineup), suite_for(fixture, settings, lineup)
         self._shrinks |= bool(self.suite.scenarios)
+        fused = sum(target.fused for target in lineup.targets)
+        others = len(lineup.targets) - fused + (5 if lineup.reference else 0)  # In float64 too.
+        require_disk(disk_needed(fixture, self.suite.scenarios, settings, fused, others), pool.folder)
         job = Job(settings, scenarios=pool.store_scenarios(self.suite.scenarios, fixture))
         if lineup.reference:
             job = replace(job, variant=True)
             feeds = self._run_reference(pool, lineup.reference, job)
+            job = replace(job, own_dropout=lineup.reference.name in self._own_dropout)
             return self._submit(pool, lineup.targets, self._fed(pool, lineup, job, feeds))
         # The fused targets go first, since they need not wait for the oracle to work out each layer's input.
         started = self._submit(pool, [target for target in lineup.targets if target.fused], job)
@@ -132,7 +137,7 @@ class EncoderWorkload(Workload[FixtureSummary]):
             return {name: trace for name, trace in traces().items() if not self._odd_parameter(trace)}
 
         fixture, settings = self._fixture, self.settings
-        judgements = self._judgements = Judge(fixture, settings, self._reference).judge(comparable, progress)
+        judgements = self._judgements = self._judged(comparable, progress)
         for name, trace in comparable().items():
             outputs = Outputs(trace, fixture, self._model)
             judgements[name].comparisons += outputs.on_its_batch(settings) + outputs.with_other_padding(
@@ -151,24 +156,50 @@ class EncoderWorkload(Workload[FixtureSummary]):
         ]
         for result in results:
             result.rounding = costs.get(result.name)
-        names = list(comparable())
+        names = [name for name in comparable() if name not in self._own_dropout]
         pairs = [
             Pair(names[0], name, found)
             for name in names
             if (found := judgements[name].against_first) and not costs.keys() & {names[0], name}
         ]
         self._pairs = pairs
-        self._judge_scenarios([item for item in results if item.name in names], comparable(), progress)
+        self._judge_scenarios([item for item in results if item.name in judgements], comparable(), progress)
+        for result in (item for item in results if item.name in self._own_dropout):
+            add_trials(result, traces()[result.name], fixture, settings, self._reference_is_bert)
         suite = max((self._suites or {"": self.suite}).values(), key=lambda item: len(item.scenarios))
         return Result(
             _summary(fixture, self._model), settings, results, pairs, gaps.of_check(fixture, settings, suite)
         )
 
+    def _judged(self, traces: Traces, progress: Progress) -> dict[str, Judgement]:
+        fixture, settings = self._fixture, self.settings
+        if not settings.dropout:
+            return Judge(fixture, settings, self._reference).judge(traces, progress)
+        self._own_dropout |= {name for name, trace in traces().items() if trace.header.own_dropout}
+        judgements: dict[str, Judgement] = {}
+        for own in (False, True):
+            if alike := {name: trace for name, trace in traces().items() if trace.header.own_dropout == own}:
+                judge = Judge(fixture, settings, self._reference_for(next(iter(alike.values()))))
+                judgements |= judge.judge(alike.copy, progress)
+        return judgements
+
+    def _oracle_for(self, trace: Tensors) -> Oracle:
+        """A model that draws its own masks was run without dropout, except in its trials."""
+        return replace(self._oracle, dropout=0.0) if trace.header.own_dropout else self._oracle
+
+    def _reference_for(self, trace: Tensors) -> Reference:
+        if self._model or not trace.header.own_dropout:
+            return self._reference
+        return OracleReference(self._oracle_for(trace), self.settings.forward_only)
+
+    def _settings_for(self, name: str) -> Settings:
+        """For running a target again, without its dropout trials."""
+        return replace(self.settings, dropout=None) if name in self._own_dropout else self.settings
+
     def diagnose(self, result: TargetResult, trace: Tensors) -> None:
-        if result.scenarios[0].status == FAILED:
-            self._explain_own(result, trace)
-        else:
-            self._explain_scenario(result, trace)
+        if not result.findings:  # A dropout trial has explained itself.
+            explain = self._explain_own if result.scenarios[0].status == FAILED else self._explain_scenario
+            explain(result, trace)
         result.module = _module_at(result.first_divergence, trace.header, self._fixture)
         chosen = self._rightly_chosen(result)
         result.findings = guesses.with_doubts(self._fixture, result.findings)
@@ -206,7 +237,8 @@ class EncoderWorkload(Workload[FixtureSummary]):
     def _accepted_error(self, trace: Tensors) -> float:
         """The factor on the scenarios' allowances, for a model that passed only by the user's tolerance."""
         measured = replace(self.settings, rtol=None, atol=None)
-        comparisons = Judge(self._fixture, measured, self._reference).judge_stack({"": trace})[""].comparisons
+        judge = Judge(self._fixture, measured, self._reference_for(trace))
+        comparisons = judge.judge_stack({"": trace})[""].comparisons
         worst = max(item.ratio for item in comparisons if item.key.name != "key.bias")
         return _BETWEEN_BATCHES * worst if 1 < worst < math.inf else 1.0
 
@@ -235,7 +267,7 @@ class EncoderWorkload(Workload[FixtureSummary]):
 
     def _explain_own(self, result: TargetResult, trace: Tensors) -> None:
         judgement, header, result.scenario = self._judgements[result.name], trace.header, OWN
-        result.findings = self._findings(self._oracle, trace, judgement, self._model)
+        result.findings = self._findings(self._oracle_for(trace), trace, judgement, self._model)
         result.findings += failures.changed_findings(header.changed, self._oracle.depth)
         if not self._shrinks or not self._live or self._rightly_chosen(result):
             return
@@ -299,7 +331,12 @@ class EncoderWorkload(Workload[FixtureSummary]):
             array is self._fixture.weights.get(key) for key, array in fixture.weights.items()
         )
         settings = replace(
-            self.settings, scenarios=OWN, skip_scenarios="", rtol=None, atol=None, keep_weights=kept
+            self._settings_for(name),
+            scenarios=OWN,
+            skip_scenarios="",
+            rtol=None,
+            atol=None,
+            keep_weights=kept,
         )
         try:
             again = self._assessed(name, fixture, settings)
@@ -322,8 +359,8 @@ class EncoderWorkload(Workload[FixtureSummary]):
         pool.progress(f"shrinking the failure of {name}, {batch} x {length} tokens")
         plain = self._fixture.with_call(PLAIN) if self._plain is None else self._plain
         self._plain = plain
-        target = self._target(name)
-        found = run_alone(pool, target, lineup.reference, plain, self.settings, scenario, self._landmarks)
+        target, settings = self._target(name), self._settings_for(name)
+        found = run_alone(pool, target, lineup.reference, plain, settings, scenario, self._landmarks)
         return found and loosened(found, self._slack.get(name, 1.0))
 
     def _target(self, name: str) -> Target:
@@ -361,6 +398,13 @@ class EncoderWorkload(Workload[FixtureSummary]):
             return outcome
 
         exact, feeds = trace(replace(usual, float64=True)), None
+        if exact.header.own_dropout:  # Then no model can have its masks.
+            self._own_dropout.add(model.name)
+            self._oracle, usual = (
+                self._oracle_for(exact),
+                replace(usual, settings=replace(settings, dropout=None)),
+            )
+            self._reference = OracleReference(self._oracle, settings.forward_only)
         if self._oracle.depth > 1:
             feeds = pool.store_feeds(
                 ModelReference(exact, exact, self._fixture.architecture).feeds(), settings
@@ -384,6 +428,10 @@ class EncoderWorkload(Workload[FixtureSummary]):
         """Why a trace cannot be compared with the reference model's. One that can shares its doubts."""
         if self._model is None:
             return ""
+        if trace.header.own_dropout and self._oracle.dropout:
+            return (
+                "It cannot take the reference's dropout masks. Give it a dropout_key, or leave out --dropout."
+            )
         if odd := set(trace.header.extra_parameters) ^ set(self._model.header.extra_parameters):
             name = min(odd).replace("extra.", "", 1)
             return (

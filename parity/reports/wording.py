@@ -39,6 +39,7 @@ from bert_parity.parity.core.tensors import (
     UNTYPED,
     WEIGHTS,
 )
+from bert_parity.parity.verdict import dropout
 
 VERDICTS = ("PASS", "FAIL", "ERROR")  # By exit status.
 STATUS_WORDS = {FAILED: "failed", ERROR: "could not run", PASSED: "passed", SKIPPED: "skipped"}
@@ -50,6 +51,13 @@ _RUNS = {
     UNTYPED: "in a call without token types",
     SEGMENTED: "in a call with two token types",
     PADDED: "between two batches that differ only in their padding",
+    dropout.REPLAY: "with the model's own dropout masks",
+    dropout.RATE: "in the share of elements that dropout drops",
+    dropout.REPEATS: "in how two calls with dropout differ",
+    dropout.SHARED: "in the share dropped where another mask drops",
+    dropout.SPREAD: "in how far dropout moves the output",
+    dropout.SCALING: "in the mean output with dropout",
+    dropout.SENSITIVITY: "in how the gradients follow forward's dropout",
     WEIGHTS: "in the loaded weights",
     OWN: "on the check's own batch",
     STIRRED: "with noise added to the weights",

@@ -34,8 +34,6 @@ def opened(target: Target, fixture: Fixture, config: BertConfig, job: Job) -> It
         getattr(framework_module(name), function),
     )
     with framework.prepared(settings.seed), serving(framework, fused, job) as backend:
-        if settings.dropout and not fused:
-            raise CannotRun("it cannot take our dropout masks")
         if not fused and (beyond := set(architecture_of(config).beyond_bert) - {"shared layers"}):
             raise CannotRun(f"the framework's own encoder cannot have {', '.join(sorted(beyond))}")
         if target.name == "paddle-static":

@@ -21,6 +21,8 @@ FRAMEWORKS = tuple(_FRAMEWORKS)
 
 Module = Any
 Tensor = Any
+# Given each dropout mask as it is drawn, in the form that `dropout_trial` has; or None if it cannot be read.
+MaskSeen = Callable[[np.ndarray | None], None]
 
 
 class Framework(ABC):
@@ -119,6 +121,10 @@ class Framework(ABC):
         """Make the framework's dropout do nothing, whatever mode its caller asks for."""
 
     @abstractmethod
+    def dropout_watched(self, seen: MaskSeen) -> AbstractContextManager[Any]:
+        """Report the masks of the framework's dropout, and change nothing."""
+
+    @abstractmethod
     def stock_call(self, model: Module) -> tuple[str, Callable[[Tensor, Tensor], Any]] | None:
         """For the framework's own encoder: its mask convention, and how to call it on [B, S, H]."""
 
@@ -182,6 +188,11 @@ class Framework(ABC):
 def keeps_its_dtype(buffer: str, dtype: str) -> bool:
     """Rotary frequencies stay in float32 in a half-precision model, as `from_pretrained` leaves them."""
     return "freq" in buffer.rpartition(".")[2] and dtype != "float64"
+
+
+def confirmed_mask(keep: np.ndarray, non_zero: np.ndarray) -> np.ndarray | None:
+    """A mask that was drawn for a tensor of ones, unless the real result has a value where it drops one."""
+    return None if (non_zero & ~keep).any() else keep
 
 
 def forward_owner(module: Module) -> type:

@@ -46,6 +46,7 @@ class ModuleRunner(LoadingRunner):
         self.identities = {name: id(item) for name, item in self.parameters.items()}
         self.fused = is_fused(framework, module)
         self.takes_feeds = not self.fused
+        self.replays_dropout = "dropout_key" in calling.argument_names(module)
         self._has_run = False
         self._rank = 0  # Of its first output.
         self.uncertain: set[str] = set()
@@ -145,7 +146,8 @@ class ModuleRunner(LoadingRunner):
             framework, run.scenario.call.layout, hidden if self._built_in else hidden.clone()
         )
         caller.watch(framework, run, "hidden_states", given)
-        with self._observed(run, observer):
+        watched = framework.dropout_watched(run.masks_seen) if run.masks_seen else contextlib.nullcontext()
+        with self._observed(run, observer), watched:
             output = self.forward(run, given)
         array = framework.array(output)
         # With one sequence or one token, an axis that was squeezed away looks like packed rows.
@@ -157,6 +159,7 @@ class ModuleRunner(LoadingRunner):
         arrangement = Arrangements(mask).of(array.shape)
         assert arrangement is not None
         rows = arrangement.real(array)
+        upstream = run.upstream(rows) if run.upstream else upstream
         observer.end_forward()
         if run.feeds is None:
             last = Key(run.depth - 1, FORWARD, "encoder.output")

@@ -25,7 +25,16 @@ from bert_parity.encoders.paddle.program import EncoderProgram
 from bert_parity.fixtures.model.config import BertConfig
 from bert_parity.fixtures.model.families import architecture_of
 from bert_parity.parity.core.arrays import cast
-from bert_parity.parity.runners.framework import Framework, Module, Tensor, forward_owner, keeps_its_dtype
+from bert_parity.parity.core.dropout_trial import block_rates
+from bert_parity.parity.runners.framework import (
+    Framework,
+    MaskSeen,
+    Module,
+    Tensor,
+    confirmed_mask,
+    forward_owner,
+    keeps_its_dtype,
+)
 from bert_parity.parity.runners.spec import CannotRun
 
 _ACTIVATIONS: dict[str, Callable[[Any], Any]] = {
@@ -179,6 +188,22 @@ class Adapter(Framework):
 
         return mock.patch.object(functional, "dropout", evaluating)
 
+    def dropout_watched(self, seen: MaskSeen) -> AbstractContextManager[Any]:
+        dropout = functional.dropout
+
+        def watched(x: Any, *rest: Any, **named: Any) -> Any:
+            if not paddle.in_dynamic_mode():
+                return dropout(x, *rest, **named)
+            state = paddle.get_rng_state()
+            keep = self.array(dropout(paddle.ones_like(x), *rest, **named)) != 0
+            paddle.set_rng_state(state)
+            result = dropout(x, *rest, **named)
+            if not keep.all():
+                seen(confirmed_mask(keep, self.array(result) != 0))
+            return result
+
+        return mock.patch.object(functional, "dropout", watched)
+
     def stock_call(self, model: Module) -> tuple[str, Callable[[Tensor, Tensor], Any]] | None:
         stock = forward_owner(model) in (paddle.nn.TransformerEncoder, paddle.nn.TransformerEncoderLayer)
         return ("additive", model) if stock else None
@@ -222,11 +247,14 @@ def stock_encoder(config: BertConfig, dtype: str) -> Module:
         config.num_attention_heads,
         config.intermediate_size,
         config.hidden_dropout_prob,
+        attn_dropout=config.attention_probs_dropout_prob,
+        act_dropout=0.0,
     )
     encoder = paddle.nn.TransformerEncoder(layer, config.num_hidden_layers)
     # The constructor has no name for tanh GELU, and in Paddle 2 no argument for eps.
     for each in encoder.layers:
         each.norm1._epsilon = each.norm2._epsilon = config.layer_norm_eps
+        each.dropout1.p, each.dropout2.p = block_rates(config)
         each.activation = _ACTIVATIONS[config.hidden_act]
     for index, owner in enumerate(architecture_of(config).owners):
         encoder.layers[index] = encoder.layers[owner]

@@ -15,7 +15,16 @@ from torch.overrides import TorchFunctionMode
 from bert_parity.fixtures.model.config import BertConfig
 from bert_parity.fixtures.model.families import architecture_of
 from bert_parity.fixtures.model.precision import BFLOAT16
-from bert_parity.parity.runners.framework import Framework, Module, Tensor, forward_owner, keeps_its_dtype
+from bert_parity.parity.core.dropout_trial import block_rates
+from bert_parity.parity.runners.framework import (
+    Framework,
+    MaskSeen,
+    Module,
+    Tensor,
+    forward_owner,
+    keeps_its_dtype,
+)
+from bert_parity.parity.runners.torch_dropout import WatchedDropout, WithoutDropout
 
 _ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     # The function itself would let inference take the fast path, whose GELU on a GPU is the tanh form.
@@ -23,14 +32,6 @@ _ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
     "relu": functional.relu,
     "swish": functional.silu,
-}
-
-# The position and the name of each function's dropout probability.
-_DROPOUT_ARGUMENTS: dict[Callable[..., Any], tuple[int, str]] = {
-    functional.dropout: (1, "p"),
-    torch.dropout: (1, "p"),
-    functional.scaled_dot_product_attention: (4, "dropout_p"),
-    functional.multi_head_attention_forward: (10, "dropout_p"),
 }
 
 
@@ -160,7 +161,10 @@ class Adapter(Framework):
         return _KeptInFloat64()
 
     def dropout_disabled(self) -> AbstractContextManager[Any]:
-        return _WithoutDropout()
+        return WithoutDropout()
+
+    def dropout_watched(self, seen: MaskSeen) -> AbstractContextManager[Any]:
+        return WatchedDropout(seen)
 
     def stock_call(self, model: Module) -> tuple[str, Callable[[Tensor, Tensor], Any]] | None:
         owner = forward_owner(getattr(model, "_orig_mod", model))  # Inside torch.compile.
@@ -183,18 +187,6 @@ def _compiling_without_limit() -> AbstractContextManager[Any]:
     if (compiler := sys.modules.get("torch._dynamo")) is None:
         return contextlib.nullcontext()
     return compiler.config.patch(recompile_limit=sys.maxsize, accumulated_recompile_limit=sys.maxsize)
-
-
-class _WithoutDropout(TorchFunctionMode):
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs = list(args), dict(kwargs or {})
-        if func in _DROPOUT_ARGUMENTS:
-            position, name = _DROPOUT_ARGUMENTS[func]
-            if position < len(args):
-                args[position] = 0.0
-            else:
-                kwargs[name] = 0.0
-        return func(*args, **kwargs)
 
 
 class _KeptInFloat64(TorchFunctionMode):
@@ -242,6 +234,8 @@ def stock_encoder(config: BertConfig, dtype: str) -> Module:
         config.layer_norm_eps,
         batch_first=True,
     )
+    layer.self_attn.dropout, layer.dropout.p = config.attention_probs_dropout_prob, 0.0
+    layer.dropout1.p, layer.dropout2.p = block_rates(config)
     encoder = torch.nn.TransformerEncoder(layer, config.num_hidden_layers, enable_nested_tensor=False)
     for index, owner in enumerate(architecture_of(config).owners):
         encoder.layers[index] = encoder.layers[owner]

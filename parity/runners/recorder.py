@@ -19,6 +19,7 @@ from bert_parity.parity.core.tensors import (
     Key,
 )
 from bert_parity.parity.core.trace import STAGE, STILL, Header, Trace, TraceWriter
+from bert_parity.parity.runners.dropout import record_trials
 from bert_parity.parity.runners.returned import record_survey
 from bert_parity.parity.runners.run import Run
 from bert_parity.parity.runners.runner import Runner, opened
@@ -29,6 +30,19 @@ _MOST_STAGED = 2**25  # Parameters.
 
 
 def record(target: Target, fixture: Fixture, job: Job, writer: TraceWriter, header: Header) -> None:
+    if job.settings.dropout and (job.own_dropout or not target.fused):
+        with opened(target, fixture, job, job.settings.dropout) as runner:
+            header.own_dropout = job.own_dropout or not runner.replays_dropout
+        del runner
+    if not header.own_dropout:
+        _record_runs(target, fixture, job, writer, header)
+        return
+    _record_runs(target, fixture, replace(job, settings=replace(job.settings, dropout=None)), writer, header)
+    if not (job.only_scenarios or job.float64):
+        record_trials(target, fixture, job, writer, header)
+
+
+def _record_runs(target: Target, fixture: Fixture, job: Job, writer: TraceWriter, header: Header) -> None:
     suite = SuiteRecorder(target, fixture.with_call(PLAIN), job, writer, header)
     with opened(target, fixture, job, job.settings.dropout) as runner:
         runner.load(remember_initial=not job.only_scenarios)

@@ -21,6 +21,8 @@ class Run:
         feeds: The input and the gradient for each layer, where each is to run alone.
         differentiated: The layers through which a gradient was sent.
         watched: For each of the caller's tensors, its name and a test of whether it has changed.
+        masks_seen: Is given the framework's dropout masks in the forward pass.
+        upstream: From the output's real rows, the gradient to send back in place of the fixture's.
     """
 
     job: Job
@@ -30,6 +32,8 @@ class Run:
     feeds: Trace | None = None
     differentiated: set[int] = field(default_factory=set)
     watched: list[tuple[str, Callable[[], bool]]] = field(default_factory=list)
+    masks_seen: Callable[[np.ndarray | None], None] | None = None
+    upstream: Callable[[np.ndarray], np.ndarray] | None = None
 
     @property
     def fixture(self) -> Fixture:

@@ -66,14 +66,10 @@ class SuiteRecorder:
             return
         with h5py.File(self._job.scenarios) as file:
             taken = [item for item in read_scenarios(file, self._fixture) if self._takes(runner, item)]
-        self._total, settings = len(taken), self._job.settings
-        # Masks that the oracle cannot draw too are checked on the fixture's batch alone.
-        without_dropout = bool(settings.dropout) and not runner.replays_dropout
-        if without_dropout:
-            self._job = replace(self._job, settings=replace(settings, dropout=None))
+        self._total = len(taken)
         for scenario in taken:
             resized = scenario.fixture.config != self._fixture.config
-            if without_dropout or resized or scenario.other_weights or scenario.call.training:
+            if resized or scenario.other_weights or scenario.call.training:
                 self._waiting.append(scenario)
             else:
                 with self._attempt([scenario]):

@@ -104,6 +104,7 @@ class Job:
         variant: The model may have parameters that BERT has not.
         recorder: The module whose `record(target, inputs, job, writer, header)` does the work.
         scenarios: A file of scenarios, to run after the fixture's batch or, with `only_scenarios`, alone.
+        own_dropout: The model is to draw its own masks, even if it could take the key.
         keep_worker: Another job may follow, so its process is not ended.
         options: What else that function needs, as JSON.
     """
@@ -119,6 +120,7 @@ class Job:
     only_scenarios: bool = False
     keep_worker: bool = False
     landmarks: str | None = None
+    own_dropout: bool = False
 
     @property
     def compute_dtype(self) -> str:

@@ -16,7 +16,6 @@ from bert_parity.fixtures.core.errors import InputError
 from bert_parity.fixtures.model.config import BertConfig
 from bert_parity.fixtures.model.hugging_face import hugging_face_config
 from bert_parity.fixtures.scenarios.fixture import Fixture
-from bert_parity.parity.runners.calling import argument_names
 from bert_parity.parity.runners.framework import (
     Framework,
     Module,
@@ -29,7 +28,7 @@ from bert_parity.parity.runners.module_runner import ModuleRunner, is_fused
 from bert_parity.parity.runners.runner import Runner
 from bert_parity.parity.runners.shipped.function import Function
 from bert_parity.parity.runners.shipped.runner import ShippedRunner
-from bert_parity.parity.runners.spec import CannotRun, Job, Target, names_file
+from bert_parity.parity.runners.spec import Job, Target, names_file
 
 
 def preload(target: Target) -> None:
@@ -53,11 +52,6 @@ def opened(target: Target, fixture: Fixture, config: BertConfig, job: Job) -> It
         module = _body(returned)
         kind = stack.enter_context(_runner_type(framework, module))
         backend = stack.enter_context(serving(framework, is_fused(framework, module), job))
-        if job.settings.dropout and "dropout_key" not in argument_names(module):
-            raise CannotRun(
-                "it cannot take our dropout masks: its forward has no dropout_key argument. "
-                "Leave out --dropout"
-            )
         runner = kind(target, fixture, job, framework, backend, module)
         runner.unjudged += [] if module is returned else ["its task head"]
         yield runner

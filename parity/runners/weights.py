@@ -22,14 +22,11 @@ from bert_parity.fixtures.scenarios.scenario import Scenario
 from bert_parity.parity.core.arrays import cast
 from bert_parity.parity.core.probes import with_embeddings
 from bert_parity.parity.core.tensors import BACKWARD, FORWARD, INITIAL, WEIGHTS, Key
-from bert_parity.parity.core.trace import Header, TraceWriter
+from bert_parity.parity.core.trace import FEW_PARAMETERS, Header, TraceWriter
 from bert_parity.parity.runners.framework import Framework
 from bert_parity.parity.runners.run import Run
 from bert_parity.parity.runners.runner import Runner
 from bert_parity.parity.runners.spec import Job, Target
-
-# Up to this many, all initial values go into the trace; beyond it, only those that look unused.
-_FEW_PARAMETERS = 2**21
 
 
 class LoadingRunner(Runner):
@@ -202,7 +199,7 @@ class LoadingRunner(Runner):
 
     def _record_initial(self, writer: TraceWriter) -> None:
         """After a backward run: what the model may be computing with in place of the loaded weights."""
-        small = sum(array.size for array in self._initial.values()) <= _FEW_PARAMETERS
+        small = sum(array.size for array in self._initial.values()) <= FEW_PARAMETERS
         for layer in range(self._depth if self._initial else 0):
             bindings = [item for item in self.names.bindings if split_name(item.canonical[0])[0] == layer]
             unused = [item.name for item in bindings if self.gradient(item.name) is None]

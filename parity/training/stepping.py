@@ -48,6 +48,9 @@ def record(target: Target, fixture: Fixture, job: Job, writer: TraceWriter, head
     with opened(target, fixture, masters, settings.dropout or 0.0) as model:
         if not isinstance(model, ModuleRunner | ProgramRunner):
             raise CannotRun("it has no gradients to train with")
+        if settings.dropout and not model.replays_dropout:
+            why = ": its forward has no dropout_key argument. Leave out --dropout"
+            raise CannotRun(f"it cannot take our dropout masks{'' if target.built_in else why}")
         # Even around the fused encoder, the loss and the optimiser are the framework's own kernels.
         model.framework.require_own_kernels("float32" if model.fused else settings.dtype)
         steps = importlib.import_module(f"{__package__}.{model.framework.name}_steps")

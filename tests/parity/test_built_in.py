@@ -35,7 +35,7 @@ def test_dropout_in_half_precision_from_the_command_line(cli):
     run = cli("check", "--device", "cpu", "--dtype", "bfloat16", "--dropout", "0.1", "--json", "result.json")
     assert (run.status, run.data["schema"], run.data["passed"]) == (0, 1, True)
     targets = {target["name"]: target for target in run.data["targets"]}
-    assert [target["status"] for target in targets.values()] == ["passed"] * 3 + ["skipped"] * 2
+    assert [target["status"] for target in targets.values()] == ["passed"] * 4 + ["skipped"]
     assert [(pair["targets"][1], pair["bitwise"]) for pair in run.data["pairs"]] == [
         (name, True) for name in FUSED[1:]
     ]
@@ -58,8 +58,8 @@ def test_dropout_in_half_precision_from_the_command_line(cli):
         }
         assert {kind: seen.count(kind) for kind in seen} == counts
     lines = run.out.splitlines()
-    assert len(lines) <= 24 and lines[-1].endswith("torch-stock, paddle-stock skipped")
-    assert "cannot take our dropout masks" in run.out and "gelu-variant" in run.out
+    assert len(lines) <= 28 and lines[-1].endswith("torch-stock passed; paddle-stock skipped")
+    assert "no bfloat16 matmul" in run.out and "gelu-variant" in run.out
     assert "torch-fused ran on numpy" in run.err
 
 

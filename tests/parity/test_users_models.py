@@ -240,9 +240,9 @@ def test_a_model_without_gradients_fails_unless_the_check_is_forward_only(run):
     assert run(Encoder, forward_only=True).passed
 
 
-def test_dropout_is_an_error_for_a_port_that_cannot_take_our_masks(run):
+def test_a_port_with_no_dropout_fails_only_at_a_rate_above_0(run):
     report = run(port(), dropout=0.1)
-    assert (report.exit_status, report.targets[0].status) == (2, "error")
+    assert (report.exit_status, report.targets[0].cause) == (1, "dropout-site")
     assert run(port(), dropout=0).passed
 
 
