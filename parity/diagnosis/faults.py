@@ -279,9 +279,10 @@ KNOWN = {
         overflows.in_softmax,
     ),
     "norm-overflow": _conditional("Compute LayerNorm's mean and variance in float32", overflows.in_norm),
-    "stale-state": _conditional(
+    "stale-state": KnownFault(
         "Keep nothing between calls: save tensors for backward by call, and return a new tensor each time",
         stale_state.in_layer,
+        needs_scenario=True,
     ),
     "rotary-pairing": KnownFault(
         "Pair feature m of each head with m + d/2, and turn (x, y) to (x cos - y sin, y cos + x sin)",
