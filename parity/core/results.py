@@ -104,6 +104,7 @@ class RoundingCost:
     """What a quantised model loses, against itself without rounding.
 
     Attributes:
+        layers: Empty for a model of any architecture, whose first output stands for the hidden states.
         error: The relative error of the last hidden states.
         mean_cosine, pooler_cosine: The lowest over the sequences: of the mean over real tokens, and of the
             pooler's output if there is one.

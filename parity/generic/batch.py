@@ -25,6 +25,7 @@ class Batch:
         mask_name: The argument that says which tokens are real, and `convention`, how it says so.
         ignored: Whether the padded rows mean nothing, and so are not compared.
         limit: The longest sequence that the reference takes, as far as is known.
+        fixed: A target takes sequences of this batch's length and no other.
         vocabulary, token_types: How many ids of each kind it has, or 0.
     """
 
@@ -35,6 +36,7 @@ class Batch:
     convention: str = "keep"
     ignored: bool = True
     limit: int = 512
+    fixed: bool = False
     vocabulary: int = 0
     token_types: int = 0
     pad_id: int | None = None
@@ -66,19 +68,30 @@ class Batch:
         return replace(self.adding(self.mask_name, mask), convention=convention)
 
     def with_rows(self, rows: np.ndarray) -> "Batch":
-        """These samples of a batch that holds no sequences."""
         arrays = {
             name: array[rows] if array.shape[:1] == (self.size,) else array
             for name, array in self.arrays.items()
         }
-        return replace(self, arrays=arrays)
+        return replace(self, arrays=arrays, real=None if self.real is None else self.real[rows])
 
     def with_tokens(self, real: np.ndarray, seed: int, name: str) -> "Batch":
         """A batch of another shape and mask, with every position drawn from this one's real tokens."""
         assert self.real is not None
         choices = np.argwhere(self.real)
         drawn = choices[draws.integers(seed, f"{name} tokens", real.shape, 0, len(choices))]
-        sequences, tokens = drawn[..., 0], drawn[..., 1]
+        return self._gathered(real, drawn[..., 0], drawn[..., 1])
+
+    def with_length(self, length: int) -> "Batch":
+        """Cut short, or else padded."""
+        assert self.real is not None
+        sequences, tokens = np.indices((self.size, length))
+        inside = tokens < self.real.shape[1]
+        tokens = np.where(inside, tokens, self.real.shape[1] - 1)
+        real = self.real[sequences, tokens] & (inside | (self.mask_name is None))
+        return self._gathered(real, sequences, tokens)
+
+    def _gathered(self, real: np.ndarray, sequences: np.ndarray, tokens: np.ndarray) -> "Batch":
+        """Each position holds what this batch has at the given sequence and token."""
         arrays = {}
         for argument, array in self.arrays.items():
             axes = axes_of(*self.sighting(array.shape))

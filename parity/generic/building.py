@@ -39,7 +39,13 @@ def built(target: Target, job: Job, dtype: str, is_reference: bool = False) -> I
         framework = next((item for item in frameworks.values() if isinstance(model, item.module_type)), None)
         if framework is not None:
             backend = stack.enter_context(serving(framework, is_fused(framework, model), job))
-            yield ModuleSubject(framework, model, backend, settings.dtype, dtype)
+            kind = ModuleSubject
+            if framework.name == "torch" and not is_reference:
+                from bert_parity.parity.generic.int8 import Int8Subject  # These import PyTorch.
+                from bert_parity.parity.runners.int8_linears import stand_ins
+
+                kind = Int8Subject if stack.enter_context(stand_ins(model)) else kind
+            yield kind(framework, model, backend, settings.dtype, dtype)
         elif callable(model) and not is_reference:
             yield ProgramSubject(Function(model), dtype)
         else:

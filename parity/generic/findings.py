@@ -7,12 +7,13 @@ from bert_parity.fixtures.core.errors import some_of
 from bert_parity.fixtures.scenarios.plans import OWN
 from bert_parity.parity.core.comparison import Comparison, distance
 from bert_parity.parity.core.results import Finding, TargetResult
-from bert_parity.parity.core.tensors import BACKWARD, FORWARD, STIRRED, WEIGHTS, Key
+from bert_parity.parity.core.tensors import BACKWARD, FORWARD, ROUNDED, STIRRED, WEIGHTS, Key
 from bert_parity.parity.core.trace import Tensors
 from bert_parity.parity.generic.placing import Place, Placer
 from bert_parity.parity.generic.subject import INPUT, OUTPUT
 from bert_parity.parity.generic.survey import STATE, Survey
 from bert_parity.parity.generic.target import Account
+from bert_parity.parity.pipeline.shipped import rounding_finding
 
 _SAME_WEIGHTS = 2**-7  # Two roundoffs of the coarsest dtype.
 
@@ -21,7 +22,7 @@ def is_placed_forward(result: TargetResult, placer: Placer) -> bool:
     """Whether what was recorded anyway is enough, so that the models need not run again."""
     assert result.divergence is not None
     case = result.divergence.case
-    if case == WEIGHTS or _changed_input(result.divergence):
+    if case in (WEIGHTS, ROUNDED) or _changed_input(result.divergence):
         return True
     return case in (OWN, STIRRED) and _forward_place(result, placer) is not None
 
@@ -34,6 +35,9 @@ def explain(result: TargetResult, account: Account, placer: Placer, survey: Surv
     if seen.case == WEIGHTS:
         result.findings = list(_wrong_weights(result, account, survey, trace))
         result.module = account.shared[key.name][0].rpartition(".")[0]
+        return
+    if seen.case == ROUNDED:
+        result.findings = [rounding_finding(key)]
         return
     wrong = {item.key.name: item for item in _failures(result) if item.key.direction == BACKWARD}
     if _changed_input(seen):
@@ -97,7 +101,7 @@ def _wrong_weights(
         ]
         if held.ndim == 2 and distance(held.T, survey.weight(name, False)) <= _SAME_WEIGHTS:
             yield Finding(
-                key, "transposed-weight", f"It is the transpose of what {name} should give", "Transpose it"
+                key, "weight-transposed", f"It is the transpose of what {name} should give", "Transpose it"
             )
         elif source := next(
             (each for each in alike if distance(held, survey.weight(each, False)) <= _SAME_WEIGHTS), None

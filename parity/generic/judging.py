@@ -6,17 +6,26 @@ import numpy as np
 
 from bert_parity.fixtures.core.errors import some_of
 from bert_parity.fixtures.scenarios.plans import OWN
-from bert_parity.parity.core.comparison import Allowance, Comparison, Expected
-from bert_parity.parity.core.results import ERROR, FAILED, PASSED, REFUSED, ScenarioResult, TargetResult
+from bert_parity.parity.core.comparison import Allowance, Comparison, Expected, distance
+from bert_parity.parity.core.results import (
+    ERROR,
+    FAILED,
+    PASSED,
+    REFUSED,
+    RoundingCost,
+    ScenarioResult,
+    TargetResult,
+)
 from bert_parity.parity.core.settings import Settings
-from bert_parity.parity.core.tensors import BACKWARD, FORWARD, STIRRED, WEIGHTS, Key
+from bert_parity.parity.core.tensors import BACKWARD, FORWARD, ROUNDED, STIRRED, WEIGHTS, Key
 from bert_parity.parity.core.trace import Tensors
 from bert_parity.parity.generic.expectations import Expectations
 from bert_parity.parity.generic.placing import Placer
 from bert_parity.parity.generic.subject import INPUT
-from bert_parity.parity.generic.survey import STATE, Survey, case_of
+from bert_parity.parity.generic.survey import STATE, Survey, case_of, named
 from bert_parity.parity.generic.target import Account
 from bert_parity.parity.verdict.allowance import expect_weight
+from bert_parity.parity.verdict.quantised import lowest_cosine
 
 # With an allowance this large a share of the tensor itself, only gross faults would show.
 _LOOSE = 0.5
@@ -37,6 +46,8 @@ class Verdict:
         own = [*self._weights(), *by_trial.pop(OWN), *by_trial.pop(STIRRED, ())]
         if all(item.passed for item in own) and not self._settings.overrides_allowance:
             own += self._near_misses()
+        if self._trace.header.quantisation:
+            own += self._comparisons(ROUNDED)
         result = TargetResult(
             name, PASSED, self._trace.header, comparisons=own, parameters=self.account.links
         )
@@ -46,6 +57,7 @@ class Verdict:
         ]
         refused = {trial: why for trial, why in self.account.refused.items() if trial not in self._left_out}
         result.scenarios += [ScenarioResult(trial, REFUSED, why) for trial, why in refused.items()]
+        result.rounding = self._cost() if self._trace.header.quantisation else None
         result.not_checked, result.unjudged = list(self._not_checked()), list(self._unjudged())
         failures = [item for found in (own, *by_trial.values()) for item in found if not item.passed]
         if reason := self._obstacle(bool(failures)):
@@ -85,8 +97,20 @@ class Verdict:
             chosen = expected.overridden(settings.rtol, settings.atol) if trial == OWN else expected
             yield chosen.compare(trial, key, actual)
 
+    def _cost(self) -> RoundingCost | None:
+        """On the first output. A sample's cosine is that of its sum over the tokens, if it has any."""
+        paired = [named(name) for name in self._survey.facts.outputs if name in self.account.outputs.values()]
+        if not paired:
+            return None
+        plain, rounded = (self._trace.read(case_of(trial), paired[0]) for trial in (OWN, ROUNDED))
+        rows = (np.atleast_2d(item.sum(axis=1) if item.ndim == 3 else item) for item in (plain, rounded))
+        cosine = lowest_cosine(*(item.reshape(len(item), -1) for item in rows))
+        return RoundingCost(
+            self._trace.header.quantisation["name"], [], distance(rounded, plain), cosine, None
+        )
+
     def _weights(self) -> Iterator[Comparison]:
-        """With --keep-weights."""
+        """Those of a target that keeps its own."""
         held = {key.name: key for key in self._trace.keys(STATE)}
         for name in (name for name in self._survey.slots if name in held):
             expected = expect_weight(self._survey.weight(name, False), self._settings.precision)
@@ -103,7 +127,7 @@ class Verdict:
         """Why neither a pass nor a failure would mean anything."""
         account = self.account
         unloaded = account.needed or (account.unplaced if failed and self._trace.header.forward_only else [])
-        if unloaded and not self._settings.keep_weights:
+        if unloaded and not (self._settings.keep_weights or self._trace.header.quantisation):
             spare = f", and the reference's {some_of(account.unused)} none here" if account.unused else ""
             return (
                 f"Its {some_of(unloaded)} found no partner in the reference{spare}. "
@@ -126,6 +150,8 @@ class Verdict:
             yield f"returns {some_of(account.extra_outputs)}, which the reference does not"
         if account.unused:
             yield f"has no partner for the reference's {some_of(account.unused)}"
+        if account.fixed_batch:
+            yield f"takes only batches of {account.fixed_batch}"
         if guessed := sum(link["ambiguous"] for link in account.links):
             yield f"had {guessed} of its parameters paired by assumption"
 
@@ -141,6 +167,8 @@ class Verdict:
             yield f"the gradients of {some_of(frozen)}, which the reference freezes"
         if account.unplaced:
             yield f"its {some_of(account.unplaced)}, for which the reference has no partner"
+        if account.unstored:
+            yield f"the stored values of {some_of(account.unstored)}, which the export dropped or changed"
         if account.overwritten:
             yield f"its own values of {some_of(account.overwritten)}, which the reference's replaced"
         if self._left_out:

@@ -1,7 +1,7 @@
 """The check's own batch: the user's inputs as the reference takes them, or inputs made from its signature."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -17,16 +17,17 @@ from bert_parity.parity.generic.batch import Batch, is_float
 from bert_parity.parity.generic.padding import axes_of, real_elements
 from bert_parity.parity.generic.subject import ModuleSubject
 
-_BATCH, _IMAGES = 5, 2
+_BATCH, _IMAGES, _USUAL_SIDE = 5, 2, 224
 _LENGTHS = (23, 11, 7, 3)  # Primes, which no width is. The first that the reference takes is used.
 _HIDDEN = ("hidden_states", "hidden", "h", "x", "src", "input", "inputs", "inputs_embeds", "features")
 _UNCHANGED = 1e-5  # Of an output's size: more than rounding in float32, and far less than a leak.
 _ADVICE = "Give --inputs F.npz or --inputs FILE.py:FUNCTION."
 
 
-def made_batch(model: ModuleSubject, settings: Settings) -> Batch:
+def made_batch(model: ModuleSubject, settings: Settings, image: Sequence[int] | None) -> Batch:
+    """`image` is the height and width that a target insists on."""
     error = None
-    for batch in _guesses(model, settings.seed):
+    for batch in _guesses(model, settings.seed, image):
         try:
             return _settled(model, batch, _conventions(batch, settings.mask), settings.seed)
         except Exception as refusal:
@@ -71,13 +72,14 @@ def describe(batch: Batch) -> str:
     return ", ".join(f"{name} {list(array.shape)}" for name, array in batch.arrays.items())
 
 
-def _guesses(model: ModuleSubject, seed: int) -> Iterator[Batch]:
+def _guesses(model: ModuleSubject, seed: int, image: Sequence[int] | None) -> Iterator[Batch]:
     """Each with a mask of no convention yet, if the model takes one."""
     arguments, config = model.arguments, getattr(model.module, "config", None)
     first: str = getattr(model.module, "main_input_name", "")
     first = first if first in arguments.names and not arguments.required else next(iter(arguments.names), "")
     sizes = _with_limits(model, Batch({}))
-    if first == "pixel_values" and (side := getattr(config, "image_size", None)):
+    if first == "pixel_values" and config is not None:
+        side = image or getattr(config, "image_size", _USUAL_SIDE)
         shape = (_IMAGES, getattr(config, "num_channels", 3), *np.broadcast_to(side, 2).tolist())
         yield replace(sizes, arrays={first: draws.normal(seed, first, shape)})
     matrices = [slot for slot in model.slots if slot.learned and len(slot.shape) == 2]

@@ -5,8 +5,8 @@ sum in a less exact order. So it also runs with every weight and input moved by 
 """
 
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import closing
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Any
@@ -14,22 +14,23 @@ from typing import Any
 import numpy as np
 
 from bert_parity.fixtures.core.errors import InputError, first_line
-from bert_parity.fixtures.model.precision import FLOAT32
+from bert_parity.fixtures.model.precision import FLOAT32, Quantisation
 from bert_parity.fixtures.scenarios import draws
 from bert_parity.fixtures.scenarios.call import Call
 from bert_parity.fixtures.scenarios.plans import OWN
 from bert_parity.parity.core.comparison import differ
-from bert_parity.parity.core.tensors import BACKWARD, NO_LAYER, Key
+from bert_parity.parity.core.tensors import BACKWARD, NO_LAYER, ROUNDED, Key
 from bert_parity.parity.core.trace import Header, Trace, TraceWriter, sample_of
 from bert_parity.parity.generic.batch import is_float
 from bert_parity.parity.generic.padding import real_elements
-from bert_parity.parity.generic.subject import ModuleSubject
-from bert_parity.parity.generic.survey import Survey, case_of
+from bert_parity.parity.generic.subject import ModuleSubject, shown
+from bert_parity.parity.generic.survey import ROUNDED_STATE, Survey, case_of
 from bert_parity.parity.generic.surveying import reference_in
 from bert_parity.parity.generic.trials import LARGE_MODEL, Trial
 from bert_parity.parity.generic.watching import Watcher
 from bert_parity.parity.oracle.arithmetic import SEQUENTIAL_SUM
 from bert_parity.parity.runners.heartbeat import announce
+from bert_parity.parity.runners.interception import intercepted
 from bert_parity.parity.runners.spec import Job, Target
 
 _LEAST_SHAKE = 4.0  # Roundoffs of float32, as in a fused attention's products.
@@ -45,6 +46,7 @@ class Request:
         trials: Those that the target answered.
         inner: Record the modules' tensors on the check's own batch.
         placing: Record their gradients too, and on every trial.
+        quantised: The trace of a quantised target, to round as it does.
     """
 
     outputs: Sequence[str]
@@ -53,6 +55,7 @@ class Request:
     backward: bool
     inner: bool
     placing: bool = False
+    quantised: str | None = None
 
 
 @dataclass(frozen=True)
@@ -77,6 +80,28 @@ def error_name(key: Key) -> str:
     return f"{key.direction} {key.name}"
 
 
+@contextmanager
+def _rounding(model: ModuleSubject, scheme: Quantisation, quantised: set[str]) -> Iterator[None]:
+    framework = model.framework
+
+    def rounded(value: Any) -> Any:
+        if not (framework.is_tensor(value) and is_float(array := framework.array(value))):
+            return value
+        return framework.tensor(scheme.rounded(array))
+
+    def around(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        result = forward(*map(rounded, args[:1]), *args[1:], **kwargs)
+        return rounded(result) if scheme.everywhere else result
+
+    slots = [slot for slot in model.slots if slot.name in quantised or (scheme.everywhere and slot.learned)]
+    owners = {slot.name.rpartition(".")[0] for slot in slots}
+    with ExitStack() as stack:
+        for path, module in framework.modules(model.module):
+            if path in owners:
+                stack.enter_context(intercepted(framework, module, around))
+        yield
+
+
 class _Measuring:
     def __init__(self, target: Target, job: Job, survey: Survey, writer: TraceWriter) -> None:
         self._target, self._job, self._survey, self._writer = target, job, survey, writer
@@ -90,6 +115,7 @@ class _Measuring:
         self.left_out: dict[str, str] = {}
 
     def run(self, header: Header) -> None:
+        header.backend = self._survey.backend
         header.details["names"] = {name: slot.names for name, slot in self._survey.slots.items()}
         tested, exact = self._job.settings.dtype, "float64"
         # A ReLU at its kink falls on the other side in one of two opposite draws.
@@ -109,6 +135,26 @@ class _Measuring:
             for draw in shakes:
                 self._run(_Pass("float32", stirred, draw))
             self._run(_Pass(tested, stirred))
+        if self._request.quantised:
+            self._run_quantised(self._request.quantised)
+
+    def _run_quantised(self, path: str) -> None:
+        """With the target's integer weights, and its rounding of each input that meets them."""
+        survey, case = self._survey, case_of(ROUNDED)
+        with closing(Trace(path)) as target, reference_in(self._target, self._job, "float32") as model:
+            scheme = Quantisation(**target.header.quantisation)
+            stored = {key.name: target.read(ROUNDED_STATE, key) for key in target.keys(ROUNDED_STATE)}
+            model.load([*survey.weights(False), *stored.items()])
+            model.watch = partial(_rounding, model, scheme, set(stored))
+            outputs = model.outputs(survey.batch)
+            model.load(survey.weights(False))
+        wanted = {name: survey.wanted(name) for name in self._request.outputs}
+        for key, array in shown(outputs, wanted, survey.batch).items():
+            exact = self._writer.read(case_of(OWN), key)
+            self._keep(case, key, exact)
+            # One token may lose far more than the rest, and not the same one in both models.
+            error = max(differ(array, exact).rms, self.errors[case_of(OWN)][error_name(key)][0])
+            self.errors.setdefault(case, {})[error_name(key)] = error, error * math.sqrt(exact.size)
 
     def _run(self, run: _Pass) -> None:
         with reference_in(self._target, self._job, run.dtype) as model:

@@ -11,6 +11,7 @@ from unittest import mock
 import numpy as np
 
 from bert_parity.fixtures.core.errors import InputError
+from bert_parity.fixtures.model.precision import Quantisation
 from bert_parity.fixtures.scenarios import draws
 from bert_parity.parity.core.arrays import cast
 from bert_parity.parity.core.tensors import BACKWARD, FORWARD, NO_LAYER, Key
@@ -61,10 +62,12 @@ class Subject(ABC):
     Attributes:
         tested: The dtype to which inputs are rounded, and `dtype`, the one in which the model computes.
         convention: Of its mask, if that is not the batch's.
+        quantisation: How it rounds. It does so only under `rounding`.
     """
 
     arguments: Arguments
     convention: str | None = None
+    quantisation: Quantisation | None = None
 
     def __init__(self, tested: str, dtype: str) -> None:
         self.tested, self.dtype = tested, dtype
@@ -80,6 +83,13 @@ class Subject(ABC):
     @abstractmethod
     def describe(self, header: Header) -> None:
         """Fill in the back end and its version."""
+
+    def unround(self, parameters: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """Put these in place of the quantised weights that are their roundings, and return the roundings."""
+        raise NotImplementedError
+
+    def rounding(self) -> contextlib.AbstractContextManager[None]:
+        raise NotImplementedError
 
     def takes(self, trial: Trial) -> bool:
         if trial.call.no_mask and self.arguments.named("attention_mask") in self.arguments.required:

@@ -15,6 +15,7 @@ from bert_parity.parity.generic.subject import Wanted
 from bert_parity.parity.generic.trials import Trial, trials_for
 
 STATE, GIVEN, RETURNED = (f"{MODULE}{name}" for name in ("state", "given", "returned"))
+ROUNDED_STATE = f"{MODULE}rounded state"  # The reference's weights, as a quantised target stores them.
 _REAL = "real tokens"
 
 
@@ -58,7 +59,7 @@ class Survey:
     def __init__(self, trace: Tensors, settings: Settings) -> None:
         self._trace, self._settings = trace, settings
         facts, batch = (trace.header.details[name] for name in ("facts", "batch"))
-        self.framework = trace.header.framework
+        self.framework, self.backend = trace.header.framework, trace.header.backend
         self.facts = Facts(**facts | {"slots": [Slot(**slot) for slot in facts["slots"]]})
         self.slots: Mapping[str, Slot] = {slot.name: slot for slot in self.facts.slots}
         self.parameters = sum(slot.size for slot in self.facts.slots if slot.learned)
@@ -72,6 +73,9 @@ class Survey:
 
     def weights(self, stir: bool) -> Iterator[tuple[str, np.ndarray]]:
         return ((name, self.weight(name, stir)) for name in self.slots)
+
+    def learned(self) -> dict[str, np.ndarray]:
+        return {name: self.weight(name, False) for name, slot in self.slots.items() if slot.learned}
 
     def returned(self) -> dict[str, np.ndarray]:
         return {name: self._trace.read(RETURNED, named(name)) for name in self.facts.outputs}

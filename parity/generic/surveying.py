@@ -1,7 +1,9 @@
 """The reference's first job: keep its weights, settle the batch, and see that it can serve at all."""
 
 import contextlib
+import math
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -40,7 +42,15 @@ def record(target: Target, given: Mapping[str, Any], job: Job, writer: TraceWrit
         if job.options["inputs"]:
             given = _from_function(Target(job.options["inputs"]), settings.seed)
         given = {**given, **job.options["constants"]}
-        batch = given_batch(model, given, settings.seed) if given else made_batch(model, settings)
+        batch = (
+            given_batch(model, given, settings.seed)
+            if given
+            else made_batch(model, settings, job.options["image"])
+        )
+        if batch.real is not None and (length := job.options["length"]):
+            batch = replace(batch.with_length(length), fixed=True)
+        elif batch.real is not None and batch.real.shape[1] > (longest := job.options["longest"] or math.inf):
+            batch = batch.with_length(longest)
         model.watch = watcher = Watcher(model.framework, model.module)
         outputs = _outputs(model, batch)
         _require_usable(outputs)

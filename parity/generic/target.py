@@ -13,19 +13,22 @@ import numpy as np
 from bert_parity.fixtures.core.errors import InputError, first_line
 from bert_parity.fixtures.scenarios.plans import OWN
 from bert_parity.parity.core.comparison import distance
-from bert_parity.parity.core.tensors import BACKWARD, NO_LAYER, Key
+from bert_parity.parity.core.tensors import BACKWARD, NO_LAYER, ROUNDED, Key
 from bert_parity.parity.core.trace import Header, Trace, TraceWriter, sample_of
 from bert_parity.parity.generic.arguments import MASK
 from bert_parity.parity.generic.building import built
 from bert_parity.parity.generic.outputs import pair_outputs
 from bert_parity.parity.generic.pairing import Pairing, Side, pairings
 from bert_parity.parity.generic.parameters import Link, Piece, carried, kind_of
+from bert_parity.parity.generic.programs import ProgramSubject
 from bert_parity.parity.generic.subject import ModuleSubject, Subject, Wanted, shown
-from bert_parity.parity.generic.survey import STATE, Survey, case_of, named
+from bert_parity.parity.generic.survey import ROUNDED_STATE, STATE, Survey, case_of, named
 from bert_parity.parity.generic.trials import Trial
 from bert_parity.parity.generic.watching import Watcher
 from bert_parity.parity.runners.heartbeat import announce
 from bert_parity.parity.runners.scenarios import is_device_fault
+from bert_parity.parity.runners.shipped.program import Graph
+from bert_parity.parity.runners.shipped.stored import differing
 from bert_parity.parity.runners.spec import Job, Target
 
 _SETTLED = 1e-5  # An output this near the reference's ends the search for a pairing.
@@ -45,6 +48,8 @@ class Account:
         overwritten: Its buffers that held something else than the reference's.
         outputs: The reference's name for each of its own, and `extra_outputs`, those that have none.
         misshapen: One of its outputs has another shape than the reference's in that place.
+        fixed_batch: The only size of batch that it takes.
+        unstored: The reference's parameters that a shipped file does not hold as they are.
         answered, refused: The trials that it ran, and those on which it raised, with the message.
     """
 
@@ -60,6 +65,8 @@ class Account:
     outputs: dict[str, str] = field(default_factory=dict)
     misshapen: bool = False
     extra_outputs: list[str] = field(default_factory=list)
+    fixed_batch: int | None = None
+    unstored: list[str] = field(default_factory=list)
     answered: list[str] = field(default_factory=list)
     refused: dict[str, str] = field(default_factory=dict)
     calls: dict[str, list[dict[str, Any]]] = field(default_factory=dict)
@@ -78,20 +85,24 @@ class _Recording:
         self._target, self._job, self._survey, self._writer = target, job, survey, writer
         self._settings, self._placing = job.settings, job.options["placing"]  # A trial's name, or None.
         self._pairing, self._wanted = Pairing([]), dict[str, Wanted]()
+        self._roundings: dict[str, np.ndarray] = {}  # A quantised model's weights, by the reference's names.
         self.account = Account()
 
     def run(self, header: Header) -> None:
         account = self.account
         with self._built() as model:
             model.describe(header)
-            if isinstance(model, ModuleSubject):
-                account.is_module, account.stirred = True, self._survey.facts.stirred
-                candidates = self._candidates(model)
-            else:
-                header.forward_only = True
-                self._pair_outputs(model.outputs(self._survey.batch))
-                self._run_trials(model, self._survey.trials(False, False))
+            if model.quantisation:
+                header.quantisation = asdict(model.quantisation)
+            if model.quantisation or isinstance(model, ProgramSubject):
+                header.forward_only, self._settings = True, replace(self._settings, keep_weights=True)
+            if isinstance(model, ProgramSubject):
+                self._run_program(model)
                 return
+            assert isinstance(model, ModuleSubject)
+            account.is_module = True
+            account.stirred = self._survey.facts.stirred and not self._settings.keep_weights
+            candidates = self._candidates(model)
         del model
         self._choose(candidates)
         trials = self._survey.trials(account.stirred, not header.forward_only, self._placing)
@@ -102,6 +113,33 @@ class _Recording:
                     self._load(loaded, self._pairing, False)
                 elif self._settings.keep_weights:
                     self._record_weights(loaded)
+                    self._record_rounding(loaded)
+
+    def _run_program(self, model: ProgramSubject) -> None:
+        survey, account = self._survey, self.account
+        if model.quantisation:
+            self._roundings = model.unround(survey.learned())
+        account.fixed_batch = model.fixed_batch
+        self._pair_outputs(model.outputs(survey.batch))
+        self._run_trials(model, survey.trials(False, False))
+        self._record_rounding(model)
+        if isinstance(model.program, Graph):
+            found = differing(model.program.constants, survey.learned(), self._settings.precision)
+            account.shared = {name: slot.names for name, slot in survey.slots.items()}
+            account.unstored = found.missing
+            for name, array in found.altered.items():
+                self._writer.write(STATE, named(name), array)
+
+    def _record_rounding(self, model: Subject) -> None:
+        """The check's own batch as a quantised model runs it for its users."""
+        if not model.quantisation:
+            return
+        for name, array in self._roundings.items():
+            self._writer.write(ROUNDED_STATE, named(name), array)
+        with model.rounding():
+            outputs = model.outputs(self._survey.batch)
+        for key, array in shown(outputs, self._wanted, self._survey.batch).items():
+            self._writer.write(case_of(ROUNDED), key, array)
 
     @contextmanager
     def _built(self) -> Iterator[Subject]:
@@ -119,8 +157,13 @@ class _Recording:
             yield model
 
     def _load(self, model: ModuleSubject, pairing: Pairing, stirred: bool) -> None:
-        if not self._settings.keep_weights:
-            model.load(carried(pairing.links, partial(self._survey.weight, stir=stirred), to_target=True))
+        weights = carried(pairing.links, partial(self._survey.weight, stir=stirred), to_target=True)
+        if model.quantisation:
+            roundings = model.unround(dict(weights))
+            links = [link for link in pairing.links if link.target.slot.name in roundings]
+            self._roundings = dict(carried(links, roundings.__getitem__, to_target=False))
+        elif not self._settings.keep_weights:
+            model.load(weights)
 
     def _convention(self, model: Subject) -> str | None:
         """It is never found by trial, which would forgive a port that reads its mask the wrong way."""
@@ -237,6 +280,8 @@ class _Recording:
         if watcher:
             watcher.finish()
             self.account.calls[trial.name] = [asdict(call) for call in watcher.calls]
+        if isinstance(model, ModuleSubject):
+            model.watch = ModuleSubject.watch
         if isinstance(model, ModuleSubject) and trial.backward:
             links = [link for link in self._pairing.links if link.reference.slot.trainable]
             for name, gradient in carried(links, model.gradient, to_target=False):

@@ -48,6 +48,7 @@ def trials_for(
     trials = [own, replace(own, name=STIRRED, stirred=True)][: 1 + stirred]
     named, length = split_names(settings.scenarios), batch.real.shape[1] if batch.real is not None else 0
     shape = (batch.size, length) if batch.size >= 3 and 8 <= length <= 128 else (3, min(13, batch.limit))
+    shape = (shape[0], length) if batch.fixed else shape
     sizes = Sizes(*shape, longest=min(batch.limit, 512), limit=batch.limit)
     for plan in plans_for(sizes, settings.seed, settings.scenarios, settings.skip_scenarios):
         wanted = plan.core or parameters <= LARGE_MODEL or ALL in named or plan.name in named

@@ -13,7 +13,7 @@ from bert_parity.parity.core.results import FAILED, ModelSummary, Result, Target
 from bert_parity.parity.core.settings import Settings
 from bert_parity.parity.core.tensors import STIRRED
 from bert_parity.parity.core.trace import Tensors, Trace
-from bert_parity.parity.generic import measuring, surveying, target
+from bert_parity.parity.generic import inside, measuring, programs, surveying, target
 from bert_parity.parity.generic.findings import explain, is_placed_forward
 from bert_parity.parity.generic.judging import Verdict
 from bert_parity.parity.generic.making import describe
@@ -21,6 +21,7 @@ from bert_parity.parity.generic.measuring import Request
 from bert_parity.parity.generic.placing import Placer
 from bert_parity.parity.generic.survey import Survey
 from bert_parity.parity.generic.target import Account
+from bert_parity.parity.pipeline.shipped import with_dtype_of
 from bert_parity.parity.pipeline.stages import Lineup, Started, Traces, Workload
 from bert_parity.parity.runners.pool import Outcome, Pool, Progress
 from bert_parity.parity.runners.spec import HUGGING_FACE, Job, RunFailure, Target
@@ -58,6 +59,7 @@ class GenericWorkload(Workload[ModelSummary]):
         assert lineup.reference is not None
         self._pool, self._reference = pool, lineup.reference
         self._targets = {item.name: item for item in lineup.targets}
+        self._declared = self._fit_to_files()
         started = self._survey_and_start()
         has_head = self._reference.name == HUGGING_FACE and self._survey.facts.has_head
         self._head = has_head and any(_wants_a_head(outcome.result()) for outcome in started.values())
@@ -83,10 +85,24 @@ class GenericWorkload(Workload[ModelSummary]):
         assert result.status == FAILED and result.divergence is not None
         verdict, trial = self._verdicts[result.name], result.divergence.case
         placer = verdict.placer(trial if trial in verdict.account.calls else OWN)
-        if verdict.account.is_module and not is_placed_forward(result, placer):
-            placer = self._watch_again(result.name, trial) or placer
+        if not is_placed_forward(result, placer):
+            if verdict.account.is_module:
+                placer = self._watch_again(result.name, trial) or placer
+            elif self._targets[result.name].is_file:
+                placer = self._look_inside(result.name, trial, verdict.account) or placer
         explain(result, verdict.account, placer, self._survey, trace)
         result.scenario = trial if trial in verdict.account.answered and trial != STIRRED else OWN
+
+    def _fit_to_files(self) -> dict[str, Any]:
+        """Take the dtype of the shipped files among the targets, and return the sizes that they declare."""
+        jobs = [self._submit(item, programs, None) for item in self._targets.values() if item.is_file]
+        # A file that cannot be opened fails its next job in the same way, and is reported then.
+        headers = [outcome.header for job in jobs if not isinstance(outcome := job.result(), RunFailure)]
+        self.settings = with_dtype_of(headers, self.settings)
+        return {
+            name: min(filter(None, (header.details[name] for header in headers)), default=None)
+            for name in ("length", "longest", "image")
+        }
 
     def _survey_and_start(self) -> Started:
         source, settings = self._source, self.settings
@@ -94,13 +110,14 @@ class GenericWorkload(Workload[ModelSummary]):
         stir = not settings.keep_weights and not all(item.is_file for item in self._targets.values())
         stir &= self._reference.name != HUGGING_FACE
         self._surveyed = self._of_reference(
-            surveying, None, inputs=source.function, constants=constants, stir=stir
+            surveying, None, inputs=source.function, constants=constants, stir=stir, **self._declared
         )
         self._survey = Survey(self._surveyed, settings)
         feeds = str(self._surveyed.path)
         return {name: self._submit(item, target, feeds, placing=None) for name, item in self._targets.items()}
 
     def _measure(self, trace: Tensors, placing: bool = False) -> Trace:
+        assert isinstance(trace, Trace)
         account = Account(**trace.header.details)
         request = Request(
             sorted(account.outputs.values()),
@@ -109,7 +126,11 @@ class GenericWorkload(Workload[ModelSummary]):
             not trace.header.forward_only,
             account.is_module,
             placing,
+            str(trace.path) if trace.header.quantisation and not placing else None,
         )
+        return self._measured_for(request)
+
+    def _measured_for(self, request: Request) -> Trace:
         if repr(request) not in self._measured:
             feeds = str(self._surveyed.path)
             self._measured[repr(request)] = self._of_reference(measuring, feeds, request=asdict(request))
@@ -126,6 +147,15 @@ class GenericWorkload(Workload[ModelSummary]):
             )
         except InputError:
             return None
+
+    def _look_inside(self, name: str, trial: str, account: Account) -> Placer | None:
+        """None if the graph cannot be taken apart."""
+        request = Request(sorted(account.outputs.values()), [trial], False, False, True, placing=True)
+        measured, feeds = self._measured_for(request), str(self._surveyed.path)
+        found = self._submit(self._targets[name], inside, feeds, trial=trial, measured=str(measured.path))
+        if isinstance(trace := found.result(), RunFailure):
+            return None
+        return Placer(measured, trace, trial, account.shared, self.settings.precision)
 
     def _of_reference(self, recorder: Any, feeds: str | None, **options: Any) -> Trace:
         outcome = self._submit(self._reference, recorder, feeds, **options).result()

@@ -16,6 +16,7 @@ from bert_parity.parity.core.results import Finding
 from bert_parity.parity.core.settings import Settings
 from bert_parity.parity.core.sizes import default_timeout
 from bert_parity.parity.core.tensors import CHAIN, FORWARD, Key
+from bert_parity.parity.core.trace import Header
 from bert_parity.parity.pipeline.stages import Started
 from bert_parity.parity.runners.pool import Pool
 from bert_parity.parity.runners.spec import NO_TOKEN_TYPES, Job, RunFailure, Target
@@ -34,11 +35,15 @@ def fitted(
     headers = [outcome.header for item in surveys if not isinstance(outcome := item.result(), RunFailure)]
     for header in headers:
         fixture = _fitted_batch(fixture, **header.details)
+    settings = with_dtype_of(headers, settings)
+    return fixture, replace(settings, forward_only=settings.forward_only or len(surveys) == len(targets))
+
+
+def with_dtype_of(headers: Sequence[Header], settings: Settings) -> Settings:
+    """The dtype of the files' weights takes the place of the default."""
     if len(dtypes := {header.dtype for header in headers} & PRECISIONS.keys()) > 1:
         raise InputError(f"The files hold {' and '.join(sorted(dtypes))} weights. Check each by itself.")
-    if dtypes and settings.dtype == "float32":
-        settings = replace(settings, dtype=dtypes.pop())
-    return fixture, replace(settings, forward_only=settings.forward_only or len(surveys) == len(targets))
+    return replace(settings, dtype=dtypes.pop()) if dtypes and settings.dtype == "float32" else settings
 
 
 def refuse_token_types(targets: Sequence[Target], started: Started, fixture: Fixture) -> bool:

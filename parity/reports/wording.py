@@ -136,6 +136,8 @@ def mismatch_lines(comparison: Comparison, subject: FixtureSummary) -> list[str]
     if difference is None:
         return [f"It is empty, or its shape is not {list(comparison.shape)}."]
     where = ", ".join(f"{name} {value}" for name, value in position(comparison, subject).items())
+    if comparison.key.layer == NO_LAYER:
+        where = f"index {list(position(comparison, subject).values())}"
     values = f"{difference.actual:.7g}, expected {difference.expected:.7g}"
     if difference.non_finite:
         return [f"{count(difference.non_finite, 'element')} not finite, the first at {where}: {values}"]
@@ -194,6 +196,9 @@ def rounding_lines(result: TargetResult) -> list[str]:
     """What a quantised model loses by rounding."""
     if (cost := result.rounding) is None:
         return []
+    if not cost.layers:
+        moved = f"Rounding to {cost.scheme} moves the first output by {cost.error:.1%}"
+        return [f"{moved}; the lowest cosine of a sample is {cost.mean_cosine:.4f}"]
 
     def by_layer(errors: Iterable[float | None]) -> str:
         return " ".join("-" if error is None else f"{100 * error:.1f}" for error in errors)

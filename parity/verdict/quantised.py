@@ -63,8 +63,8 @@ class QuantisedTrace:
             self._scheme.name,
             layers,
             self._error(self._last, CHAIN, ROUNDED) or 0.0,
-            _lowest_cosine(*means),
-            _lowest_cosine(*poolers) if len(poolers) == 2 else None,
+            lowest_cosine(*means),
+            lowest_cosine(*poolers) if len(poolers) == 2 else None,
         )
 
     def _compare(
@@ -121,7 +121,7 @@ class QuantisedTrace:
         return relative_error(self._trace.read(rounded, key), self._trace.read(unrounded, key))
 
 
-def _lowest_cosine(first: np.ndarray, second: np.ndarray) -> float:
+def lowest_cosine(first: np.ndarray, second: np.ndarray) -> float:
     """Of two arrays' rows."""
     first, second = first.astype(np.float64), second.astype(np.float64)
     lengths = np.linalg.norm(first, axis=-1) * np.linalg.norm(second, axis=-1)

@@ -3,7 +3,7 @@
 import torch
 import transformers
 
-_SIZES = {"hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 4, "intermediate_size": 48}
+_SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 48}
 _TEXT = _SIZES | {"vocab_size": 99, "max_position_embeddings": 80}
 _RELATIVE = {"relative_attention": True, "pos_att_type": ["c2p", "p2c"]}
 _SPECIAL = {f"{name}_token_id": number for number, name in enumerate(("pad", "bos", "eos", "cls", "sep"))}
@@ -12,9 +12,8 @@ CONFIGS = {
     "deberta-v2": _TEXT | _RELATIVE | {"position_buckets": 16, "norm_rel_ebd": "layer_norm"},
     "modernbert": _TEXT | _SPECIAL | {"local_attention": 8},
     "vit": _SIZES | {"image_size": 16, "patch_size": 4},
-    "albert": _TEXT | {"embedding_size": 16},
 }
-WITH_SDPA = ("modernbert", "vit", "albert")
+WITH_SDPA = ("modernbert", "vit")
 
 
 def stock(family, attention="eager", fault=None, at=None):

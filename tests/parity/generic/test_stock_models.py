@@ -41,6 +41,6 @@ def test_a_fault_is_placed_in_its_module(against, family, fault, module, directi
 
 
 def test_a_fault_that_only_a_scenario_shows_is_placed_too(against):
-    target = stock("modernbert", fault=scaled_when_long, at="layers.2.mlp")
+    target = stock("modernbert", fault=scaled_when_long, at="layers.1.mlp")
     (result,) = against(stock("modernbert"), target, scenarios="length-64,length-65").targets
-    assert (result.status, result.scenario, result.module) == ("failed", "length-65", "layers.2.mlp")
+    assert (result.status, result.scenario, result.module) == ("failed", "length-65", "layers.1.mlp")

@@ -1,0 +1,123 @@
+"""Exports of a family that the oracle lacks, against Hugging Face's model for the checkpoint."""
+
+import copy
+import warnings
+
+import pytest
+import torch
+
+pytest.importorskip("transformers")
+pytest.importorskip("onnxruntime")
+
+from onnxruntime.quantization import quantize_dynamic
+from stock import scaled, stock
+
+from bert_parity.parity import api, check
+from bert_parity.parity.runners.pool import Pool
+
+PLACE = "encoder.layer.1.intermediate"
+
+
+class Exported(torch.nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, input_ids, attention_mask):
+        return self.model(input_ids, attention_mask).last_hidden_state
+
+
+@pytest.fixture(scope="module")
+def model():
+    torch.manual_seed(0)
+    model = stock("deberta")().eval()
+    for parameter in model.parameters():
+        parameter.data += 0.1 * torch.randn_like(parameter)
+    return model
+
+
+@pytest.fixture
+def checked(model, tmp_path, monkeypatch):
+    """Everything runs in this process, which has the runtimes imported already."""
+    monkeypatch.setattr(api, "Pool", lambda _, *options: Pool([], *options))
+    model.save_pretrained(tmp_path)
+    return lambda target, scenarios="fixture": check(target, checkpoint=tmp_path, scenarios=scenarios)
+
+
+@pytest.fixture
+def export(model, tmp_path):
+    def to_onnx(fault=None, free=True, int8=False):
+        faulty, names = copy.deepcopy(model), ["input_ids", "attention_mask"]
+        if fault:
+            fault(faulty.get_submodule(PLACE))
+        example, path = torch.ones(1, 9, dtype=torch.long), str(tmp_path / "model.onnx")
+        axes = {name: {0: "batch", 1: "length"} for name in names} if free else None
+        with warnings.catch_warnings(action="ignore"):
+            torch.onnx.export(
+                Exported(faulty).eval(),
+                (example, example.clone()),
+                path,
+                input_names=names,
+                dynamic_axes=axes,
+                dynamo=False,
+            )
+        if int8:
+            quantize_dynamic(path, path)
+        return path
+
+    return to_onnx
+
+
+def test_an_export_passes_with_no_file_for_the_reference(checked, export):
+    report = checked(export(), "left-padding,length-65")
+    assert report.passed, report
+    assert (report.subject.reference, report.subject.model) == ("huggingface", "DebertaModel")
+    assert [item.status for item in report.targets[0].scenarios] == ["passed"] * 3
+
+
+def test_a_fixed_shape_is_fitted_and_shows_in_the_verdict(checked, export):
+    report = checked(export(free=False), "left-padding,length-65")
+    assert [item.status for item in report.targets[0].scenarios] == ["passed", "passed", "refused"], report
+    assert "takes only batches of 1" in str(report).splitlines()[-1]
+
+
+@pytest.mark.parametrize("int8", [False, True])
+def test_a_fault_in_an_export_is_placed(checked, export, int8):
+    def tanh_gelu(module):
+        module.intermediate_act_fn = torch.nn.GELU("tanh")
+
+    (result,) = checked(export(tanh_gelu, int8=int8)).targets
+    assert (result.status, result.module) == ("failed", f"{PLACE}.intermediate_act_fn")
+
+
+def test_one_wrong_stored_weight_is_found(checked, export):
+    (result,) = checked(export(lambda module: module.dense.weight.data[3, 4].add_(1e-5))).targets
+    assert (result.status, result.first_divergence.name) == ("failed", f"{PLACE}.dense.weight")
+
+
+def test_rounding_to_int8_is_no_fault(checked, export):
+    report = checked(export(int8=True))
+    assert report.passed, report
+    assert 1e-3 < report.targets[0].rounding.error < 0.1
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning")
+@pytest.mark.parametrize("fault", [None, scaled])
+def test_pytorchs_int8_linears(checked, model, fault):
+    def build():
+        quantised = torch.ao.quantization.quantize_dynamic(model, {torch.nn.Linear})
+        if fault:
+            fault(quantised.get_submodule(PLACE))
+        return quantised
+
+    (result,) = (report := checked(build)).targets
+    assert (result.status, result.module) == (("failed", PLACE) if fault else ("passed", None)), str(report)
+    assert result.rounding.error > 1e-3
+
+
+def test_a_plain_callable(checked, model):
+    def run(input_ids, attention_mask):
+        return Exported(model)(torch.tensor(input_ids), torch.tensor(attention_mask).flip(1)).detach().numpy()
+
+    (result,) = checked(lambda: run, "no-padding").targets
+    assert [item.status for item in result.scenarios] == ["failed", "passed"]
