@@ -85,6 +85,20 @@ class Environment:
         self.extras.update(extras.split(","))
         self.check("--preset", "tiny")
 
+    def check_a_tokenizer_of_transformers_5(self):
+        """It writes merges as pairs, which tokenizers reads from 0.20 on."""
+        transformers, folder = pytest.importorskip("transformers"), self.folder / "roberta"
+        pieces = ["<s>", "<pad>", "</s>", "<unk>", "<mask>", "Ġ", "a", "Ġa"]
+        tokenizer = transformers.RobertaTokenizer(
+            {piece: at for at, piece in enumerate(pieces)}, [("Ġ", "a")]
+        )
+        tokenizer.save_pretrained(folder)
+        config = transformers.RobertaConfig(hidden_size=12, intermediate_size=8, num_hidden_layers=1)
+        transformers.RobertaModel(config).save_pretrained(folder)
+        (self.folder / "text.txt").write_text("a a")
+        self.run("bert-parity", "fixture", "roberta.h5", "--checkpoint", "roberta", "--text", "text.txt")
+        assert load_fixture(self.folder / "roberta.h5").tokens.input_ids.tolist() == [[0, 6, 7, 2]]
+
     def check_a_published_model(self):
         try:
             expected = checkpoint_fixture(MINILM, layers=1).tokens.input_ids
@@ -127,4 +141,5 @@ def test_the_lowest_versions_that_are_declared(fresh, wheel):
         for requirement in (*project["dependencies"], *extras["torch"], *extras["paddle"])
     ]
     fresh.add("torch,paddle,cuda12", wheel.as_uri(), *lowest)
+    fresh.check_a_tokenizer_of_transformers_5()
     fresh.check_a_published_model()
