@@ -1,7 +1,7 @@
 """Training the oracle twice: exactly, and as a correct implementation in the tested dtype might."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -28,19 +28,50 @@ class AdamW:
         self._moments = {name: (0 * weight, 0 * weight) for name, weight in weights.items()}
 
     def step(self, weights: Arrays, gradients: Arrays) -> None:
+        for name, direction in self._directions(gradients):
+            weights[name] *= 1 - self._rate * task.WEIGHT_DECAY
+            weights[name] -= self._rate * direction
+
+    def response(self, name: str, error: float) -> Array:
+        """How far an error of this size in the last step's gradient moves each weight, in the end."""
+        return self._rate * error / (self._spreads[name] + error)
+
+    def _directions(self, gradients: Arrays) -> Iterator[tuple[str, Array]]:
+        """Adam's step for each parameter, at a learning rate of 1."""
         beta1, beta2 = self._betas
         power1, power2 = self._powers = [self._powers[0] * beta1, self._powers[1] * beta2]
         for name, (mean, square) in self._moments.items():
             gradient = gradients[name]
             mean += (1 - beta1) * (gradient - mean)
             square += (1 - beta2) * (gradient * gradient - square)
-            weights[name] *= 1 - self._rate * task.WEIGHT_DECAY
             self._spreads[name] = spread = (square / (1 - power2)) ** 0.5 + task.EPSILON
-            weights[name] -= self._rate / (1 - power1) * mean / spread
+            yield name, mean / (1 - power1) / spread
+
+
+class Lamb(AdamW):
+    """You et al., 2020, algorithm 2, as MLPerf has it: clipped, and with no trust ratio without decay."""
+
+    def step(self, weights: Arrays, gradients: Arrays) -> None:
+        norm = math.hypot(*map(_norm, gradients.values()))
+        self._clip, self._trust = (
+            min(1.0, task.MAX_GRADIENT_NORM / (norm + 1e-6)),
+            dict.fromkeys(weights, 1.0),
+        )
+        for name, direction in self._directions(
+            {name: self._clip * each for name, each in gradients.items()}
+        ):
+            if task.decays_under_lamb(name):
+                direction += task.WEIGHT_DECAY * weights[name]
+                if (size := _norm(weights[name])) and (length := _norm(direction)):
+                    self._trust[name] = size / length
+            weights[name] -= self._rate * self._trust[name] * direction
 
     def response(self, name: str, error: float) -> Array:
-        """How far an error of this size in the last step's gradient moves each weight, in the end."""
-        return self._rate * error / (self._spreads[name] + error)
+        return self._trust[name] * super().response(name, self._clip * error)
+
+
+def _norm(array: Array) -> float:
+    return math.sqrt((array * array).sum())
 
 
 class Momentum:
@@ -58,7 +89,7 @@ class Momentum:
         return self._rate * error
 
 
-_OPTIMIZERS: dict[str, type[AdamW | Momentum]] = {"adamw": AdamW, "sgd": Momentum}
+_OPTIMIZERS: dict[str, type[AdamW | Momentum]] = {"adamw": AdamW, "sgd": Momentum, "lamb": Lamb}
 
 
 class Pass(NamedTuple):

@@ -1,4 +1,4 @@
-"""Paddle's own optimisers, in the dynamic graph and inside a static program."""
+"""Paddle's own optimisers, in the dynamic graph and inside a static program, and our LAMB."""
 
 import contextlib
 from typing import Any
@@ -7,21 +7,22 @@ import numpy as np
 import paddle
 from paddle.base import framework as graphs
 
-from bert_parity.encoders.paddle import BertEncoder
+from bert_parity.encoders.paddle import BertEncoder, Lamb
 from bert_parity.encoders.paddle.program import EncoderProgram
 from bert_parity.fixtures.model.config import BertConfig
+from bert_parity.fixtures.naming.matching import match_parameters
 from bert_parity.fixtures.scenarios.fixture import Fixture
 from bert_parity.parity.core.settings import Settings
 from bert_parity.parity.runners.framework import Tensor
 from bert_parity.parity.runners.module_runner import ModuleRunner
 from bert_parity.parity.runners.runner import with_dropout
 from bert_parity.parity.training import task
-from bert_parity.parity.training.stepping import Step, Trainer
+from bert_parity.parity.training.stepping import Step, Trained, Trainer
 from bert_parity.parity.training.task import Recipe, Task, squared_error
 
 
-def trainer(model: ModuleRunner, parameters: list[Tensor], recipe: Recipe, dtype: str) -> Trainer:
-    optimizer = _optimizer(recipe, parameters)
+def trainer(model: ModuleRunner, trained: list[Trained], recipe: Recipe, dtype: str) -> Trainer:
+    optimizer = _optimizer(recipe, trained)
     for layer in model.module.sublayers(include_self=True):
         if isinstance(layer, BertEncoder):
             layer.compute_dtype = dtype  # On a CPU `auto_cast` switches itself off.
@@ -63,7 +64,9 @@ class _TrainingProgram(EncoderProgram):
         )
         output = encoder(hidden, paddle.static.data("mask", [-1, -1], "int32"), dropout_key=dropout_key)[-1]
         self._loss = squared_error(output, goal, row_weights)
-        _optimizer(self._recipe, list(parameters.values())).minimize(self._loss)
+        bindings = match_parameters(self.shapes, config, "paddle").bindings
+        trained = [Trained(parameters[binding.name], binding.canonical[0]) for binding in bindings]
+        _optimizer(self._recipe, trained).minimize(self._loss)
 
     def step(self, feed: dict[str, np.ndarray]) -> float:
         with graphs._dygraph_guard(None):
@@ -71,9 +74,17 @@ class _TrainingProgram(EncoderProgram):
         return float(loss.item())
 
 
-def _optimizer(recipe: Recipe, parameters: list[Tensor]) -> paddle.optimizer.Optimizer:
+def _optimizer(recipe: Recipe, trained: list[Trained]) -> paddle.optimizer.Optimizer:
+    parameters, (beta1, beta2) = [each.tensor for each in trained], task.BETAS
+    if recipe.optimizer == "lamb":
+        decaying = {tensor.name for tensor, canonical in trained if task.decays_under_lamb(canonical)}
+        # Ours cannot be part of a static program.
+        return (Lamb if paddle.in_dynamic_mode() else paddle.optimizer.Lamb)(
+            *(recipe.learning_rate, task.WEIGHT_DECAY, beta1, beta2, task.EPSILON, parameters),
+            grad_clip=paddle.nn.ClipGradByGlobalNorm(task.MAX_GRADIENT_NORM),
+            exclude_from_weight_decay_fn=lambda parameter: parameter.name not in decaying,
+        )
     if recipe.optimizer == "adamw":
-        beta1, beta2 = task.BETAS
         return paddle.optimizer.AdamW(
             recipe.learning_rate, beta1, beta2, task.EPSILON, parameters, task.WEIGHT_DECAY
         )

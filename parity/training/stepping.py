@@ -3,7 +3,7 @@
 import importlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -26,6 +26,11 @@ _LOSS = Key(0, FORWARD, "loss")
 
 # Takes a batch of inputs, makes one update, and returns the loss.
 Step = Callable[[np.ndarray], float]
+
+
+class Trained(NamedTuple):
+    tensor: Tensor
+    canonical: str  # Its name; the first, where it joins several parameters.
 
 
 @dataclass(frozen=True)
@@ -95,11 +100,12 @@ def _held(names: ParameterMap, fixture: Fixture) -> list[str]:
     return [binding.name for binding in names.bindings if binding.canonical[0] in fixture.weights]
 
 
-def _trainable(model: ModuleRunner, fixture: Fixture) -> list[Tensor]:
+def _trainable(model: ModuleRunner, fixture: Fixture) -> list[Trained]:
+    canonical = {binding.name: binding.canonical[0] for binding in model.names.bindings}
     distinct = {
         model.identities[name]: name for name in _held(model.names, fixture) if not model.is_frozen(name)
     }
-    return [model.parameters[name] for name in distinct.values()]
+    return [Trained(model.parameters[name], canonical[name]) for name in distinct.values()]
 
 
 def _weights(model: LoadingRunner, fixture: Fixture) -> Mapping[str, np.ndarray]:

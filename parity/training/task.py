@@ -12,13 +12,14 @@ from bert_parity.fixtures.scenarios import draws
 from bert_parity.fixtures.scenarios.fixture import Fixture
 from bert_parity.parity.core.arrays import Array, download
 
-LEARNING_RATES = {"adamw": 1e-4, "sgd": 1e-3}
+LEARNING_RATES = {"adamw": 1e-4, "sgd": 1e-3, "lamb": 3e-4}
 BETAS = (0.9, 0.999)
 # BERT's 1e-6, for a loss that is summed over about 1,000 features where BERT's would be a mean. Far less
 # would blow the rounding errors of a gradient that is zero in theory up into full steps.
 EPSILON = 1e-3
 WEIGHT_DECAY = 0.01
 MOMENTUM = 0.9
+MAX_GRADIENT_NORM = 1.0  # Under LAMB.
 
 WATCHED = 256  # Elements of each parameter that are compared at every step.
 _NOISE = 0.5  # As a share of the input's size.
@@ -37,6 +38,15 @@ class Recipe:
             raise InputError(f"--optimizer is {self.optimizer!r}. Give one of {', '.join(LEARNING_RATES)}.")
         if not 0 < self.learning_rate < math.inf:
             raise InputError(f"--learning-rate is {self.learning_rate}. Give a finite number above 0.")
+
+
+def decays_under_lamb(name: str) -> bool:
+    """Whether a canonical parameter gets weight decay, and with it a step that is scaled by its norm.
+
+    Only the two output projections do. Libraries join the others, such as Q, K and V, in different ways,
+    and the norm of a joined tensor gives other steps.
+    """
+    return name.endswith((".attention_output.weight", ".ffn_out.weight"))
 
 
 class Task:

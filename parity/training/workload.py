@@ -78,9 +78,12 @@ class TrainingWorkload(Workload[Training]):
             why = "correct runs part company there. Use a smaller --learning-rate"
             yield f"anything after step {last}: {why}"
         yield f"before the last step, all but {WATCHED} elements of each parameter"
-        if self._recipe.optimizer == "adamw":
-            remedy = "--optimizer sgd shows them"
-            yield f"gradients that are off by a factor, which AdamW mostly divides out; {remedy}"
+        if self._recipe.optimizer != "sgd":
+            name, remedy = (
+                {"adamw": "AdamW", "lamb": "LAMB"}[self._recipe.optimizer],
+                "--optimizer sgd shows them",
+            )
+            yield f"gradients that are off by a factor, which {name} mostly divides out; {remedy}"
         if not self.settings.dropout:
             yield "dropout; give --dropout"
 

@@ -12,7 +12,7 @@ from bert_parity.parity.runners import paddlepaddle  # noqa: E402
 TARGETS = "paddle-fused", "paddle-static", "paddle-stock"
 
 
-@pytest.mark.parametrize("optimizer", ["adamw", "sgd"])
+@pytest.mark.parametrize("optimizer", ["adamw", "sgd", "lamb"])
 def test_correct_encoders_pass(train, optimizer):
     report = train(*TARGETS, optimizer=optimizer)
     assert report.exit_status == 0, reports.describe(report)

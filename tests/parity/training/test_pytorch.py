@@ -8,7 +8,7 @@ from bert_parity.parity.training.task import watched_elements
 
 torch = pytest.importorskip("torch")
 
-from bert_parity.encoders.pytorch import BertEncoder  # noqa: E402
+from bert_parity.encoders.pytorch import BertEncoder, Lamb  # noqa: E402
 
 
 def divergence_of(report):
@@ -26,7 +26,7 @@ def with_gradient(name, change):
     return build
 
 
-@pytest.mark.parametrize("optimizer", ["adamw", "sgd"])
+@pytest.mark.parametrize("optimizer", ["adamw", "sgd", "lamb"])
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
 def test_correct_encoders_pass(train, dtype, optimizer):
     report = train("torch-fused", "torch-stock", dtype=dtype, optimizer=optimizer)
@@ -74,6 +74,25 @@ def test_a_wrong_optimiser_is_caught(train, monkeypatch):
     adamw = torch.optim.AdamW
     monkeypatch.setattr(torch.optim, "AdamW", lambda *given: adamw(*given[:-1], weight_decay=0.0))
     assert divergence_of(train("torch-stock"))[0] == 1
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        lambda groups, options: options.update(max_grad_norm=None),
+        lambda groups, options: [group.update(weight_decay=0.0) for group in groups],
+        lambda groups, options: [group.update(weight_decay=0.01) for group in groups],
+        lambda groups, options: [group.update(weight_decay=2 * group["weight_decay"]) for group in groups],
+    ],
+    ids=["no clipping", "no trust ratio", "a trust ratio everywhere", "twice the decay"],
+)
+def test_a_wrong_lamb_is_caught(train, monkeypatch, fault):
+    def faulty(groups, *given, **options):
+        fault(groups, options)
+        return Lamb(groups, *given, **options)
+
+    monkeypatch.setattr("bert_parity.parity.training.torch_steps.Lamb", faulty)
+    assert divergence_of(train("torch-fused", optimizer="lamb", steps=2))[0] == 1
 
 
 def test_one_element_that_is_not_watched_is_caught_at_the_end(train, small):
