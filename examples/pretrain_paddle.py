@@ -1,16 +1,22 @@
 """Masked-LM and next-sentence pre-training in Paddle, on the fused encoder.
 
-python examples/pretrain_paddle.py
+python examples/pretrain_paddle.py [--optimizer lamb]
 python -m paddle.distributed.launch --nproc_per_node 2 examples/pretrain_paddle.py
+
+This file has the loop for AdamW. `--optimizer lamb` runs MLPerf's benchmark, in mlperf_run.py.
 """
 
 import argparse
+import functools
 import zlib  # noqa: F401  (Paddle 2.6.2 breaks it, and with it h5py and CuPy, if Paddle is imported first.)
 from collections.abc import Sequence
 
+import mlperf_paddle
+import mlperf_run
 import numpy as np
 import paddle
 import pretraining
+import pretraining_options
 from paddle import Tensor, distributed, nn
 from paddle.io import DataLoader
 from paddle.nn.functional import cross_entropy
@@ -93,6 +99,9 @@ def build_optimizer(model: nn.Layer, schedule: paddle.optimizer.lr.LRScheduler) 
 
 def train(options: argparse.Namespace, folder: str) -> None:
     rank, ranks, device = distributed.get_rank(), distributed.get_world_size(), paddle.get_device()[:3]
+    if options.optimizer == "lamb":
+        build = functools.partial(mlperf_paddle.Learner, options)
+        return mlperf_run.run(options, build, device, rank, ranks, folder)
     log, config = pretraining.Log(options, rank, ranks), pretraining.model_config(options)
     training, held_out = pretraining.datasets(options, config, rank, ranks, folder)
     np.random.seed(options.seed + rank)  # Paddle's loader shuffles with NumPy's generator.
@@ -136,12 +145,15 @@ def train(options: argparse.Namespace, folder: str) -> None:
 
 
 def main(words: Sequence[str] | None = None) -> None:
-    options = pretraining.option_parser(__doc__).parse_args(words)
+    options = pretraining_options.parse(pretraining_options.option_parser(__doc__), words)
     if options.device == "cpu":
         paddle.set_device("cpu")
     with pretraining.workspace() as folder:
-        if problem := kernel_problem():  # Embeddings, losses and the optimiser would silently do nothing.
-            raise InputError(f"{problem}, or give --device cpu.")
+        # AdamW, its model's embeddings and losses, and the mean over ranks would silently do nothing.
+        if (options.optimizer == "adamw" or distributed.get_world_size() > 1) and (
+            problem := kernel_problem()
+        ):
+            raise InputError(f"{problem}, or give --device cpu, or --optimizer lamb in one process.")
         if distributed.get_world_size() > 1:
             distributed.init_parallel_env()
         train(options, folder)

@@ -1,14 +1,20 @@
 """Masked-LM and next-sentence pre-training in PyTorch, on the fused encoder.
 
-python examples/pretrain_pytorch.py
+python examples/pretrain_pytorch.py [--optimizer lamb]
 torchrun --nproc-per-node 2 examples/pretrain_pytorch.py [--fsdp]
+
+This file has the loop for AdamW. `--optimizer lamb` runs MLPerf's benchmark, in mlperf_run.py.
 """
 
 import argparse
+import functools
 import os
 from collections.abc import Sequence
 
+import mlperf_pytorch
+import mlperf_run
 import pretraining
+import pretraining_options
 import torch
 from torch import Tensor, distributed, nn
 from torch.distributed.fsdp import fully_shard
@@ -92,6 +98,9 @@ def build_optimizer(model: nn.Module, learning_rate: float) -> torch.optim.Optim
 
 def train(options: argparse.Namespace, device: torch.device, folder: str) -> None:
     rank, ranks = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+    if options.optimizer == "lamb":
+        build = functools.partial(mlperf_pytorch.Learner, options, device)
+        return mlperf_run.run(options, build, device.type, rank, ranks, folder)
     log, config = pretraining.Log(options, rank, ranks), pretraining.model_config(options)
     training, held_out = pretraining.datasets(options, config, rank, ranks, folder)
     loader = DataLoader(training, options.batch_size, shuffle=True, drop_last=True)
@@ -132,11 +141,13 @@ def train(options: argparse.Namespace, device: torch.device, folder: str) -> Non
 
 
 def parse_options(words: Sequence[str] | None = None) -> argparse.Namespace:
-    parser = pretraining.option_parser(__doc__)
+    parser = pretraining_options.option_parser(__doc__)
     parser.add_argument(
         "--fsdp", action="store_true", help="under torchrun, shard the model; the default is DDP"
     )
-    options = parser.parse_args(words)
+    options = pretraining_options.parse(parser, words)
+    if options.fsdp and options.optimizer == "lamb":
+        parser.error("--fsdp needs --optimizer adamw: LAMB takes the norm of each whole parameter")
     if options.fsdp and not distributed.is_torchelastic_launched():
         parser.error("--fsdp needs torchrun")
     return options

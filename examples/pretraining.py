@@ -1,4 +1,4 @@
-"""What pretrain_pytorch.py and pretrain_paddle.py share: options, data, the schedule and the log."""
+"""What the two frameworks' examples share: the model's config, the log, and AdamW's data and schedule."""
 
 import argparse
 import contextlib
@@ -29,35 +29,6 @@ WEIGHT_DECAY, EPSILON, MAX_GRADIENT_NORM = 0.01, 1e-6, 1.0
 WARM_UP = 0.1  # Of all steps.
 REPORT_EVERY = 20
 TARGET_ACCURACY = 0.72  # MLPerf calls a run that ends below this "aborted".
-
-
-def option_parser(description: str | None) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
-    add = parser.add_argument
-    add(
-        "--shards",
-        nargs="+",
-        metavar="PATH",
-        help="MLPerf shards, or their folder (default: a generated one)",
-    )
-    add("--eval-shards", nargs="+", metavar="PATH", help="held-out shards, evaluated at the end")
-    add("--config", metavar="F.json", help="a bert_config.json (default: 2 layers, 64 wide)")
-    add("--steps", type=positive, default=200, help="default: %(default)s")
-    add("--batch-size", type=positive, default=16, help="for each process (default: %(default)s)")
-    add("--learning-rate", type=float, help="the peak (default: 2e-3, or 1e-4 with --config)")
-    add(
-        "--dtype", choices=("float32", "float16", "bfloat16"), help="default: bfloat16 on a GPU, else float32"
-    )
-    add("--device", choices=("auto", "cpu"), default="auto", help="default: a GPU if there is one")
-    add("--seed", type=int, default=0)
-    add("--events", metavar="FILE", help="write the MLPerf events here, and not to standard output")
-    return parser
-
-
-def positive(text: str) -> int:
-    if int(text) < 1:
-        raise argparse.ArgumentTypeError("give 1 or more")
-    return int(text)
 
 
 def model_config(options: argparse.Namespace) -> BertConfig:
@@ -112,30 +83,51 @@ def workspace() -> Iterator[str]:
         raise SystemExit(2) from None
 
 
-class Log:
-    """Progress lines and MLPerf's events, from rank 0 alone."""
+class Output:
+    """Printed lines and MLPerf's events, from rank 0 alone."""
 
-    def __init__(self, options: argparse.Namespace, rank: int, ranks: int) -> None:
-        self._steps, self._batch, self._speaks = options.steps, options.batch_size * ranks, rank == 0
-        self._last, self._accuracy, self._events = (0, time.perf_counter()), 0.0, None
+    def __init__(self, events: str | None, rank: int, append: bool = False) -> None:
+        self._speaks, self._events = rank == 0, None
         if self._speaks and mllog is None:
             print("No MLPerf events will be logged: pip install mlperf-logging", file=sys.stderr)
         elif self._speaks:
             self._events = mllog.get_mllogger()
             mllog.config(root_dir=str(Path(__file__).parent), default_stack_offset=2)
-            if options.events:
-                self._events.logger.handlers = [logging.FileHandler(options.events, "w")]
-        self._emit("start", "init_start")
-        self._emit("event", "submission_benchmark", "bert")
-        self._emit("event", "seed", options.seed)
-        self._emit("event", "global_batch_size", self._batch)
-        self._emit("event", "opt_base_learning_rate", peak_learning_rate(options))
-        self._emit("event", "opt_learning_rate_training_steps", options.steps)
+            try:
+                if events:
+                    self._events.logger.handlers = [logging.FileHandler(events, "a" if append else "w")]
+            except OSError as error:
+                raise InputError(
+                    f"{events}: cannot be written ({error.strerror}). Give another path."
+                ) from None
+
+    def say(self, line: str) -> None:
+        if self._speaks:
+            print(line, flush=True)
+
+    def emit(self, kind: str, key: str, value: object = None, **metadata: object) -> None:
+        if self._events:
+            getattr(self._events, kind)(key, value, metadata)
+
+
+class Log(Output):
+    """What the AdamW loops report."""
+
+    def __init__(self, options: argparse.Namespace, rank: int, ranks: int) -> None:
+        super().__init__(options.events, rank)
+        self._steps, self._batch = options.steps, options.batch_size * ranks
+        self._last, self._accuracy = (0, time.perf_counter()), 0.0
+        self.emit("start", "init_start")
+        self.emit("event", "submission_benchmark", "bert")
+        self.emit("event", "seed", options.seed)
+        self.emit("event", "global_batch_size", self._batch)
+        self.emit("event", "opt_base_learning_rate", peak_learning_rate(options))
+        self.emit("event", "opt_learning_rate_training_steps", options.steps)
 
     def start(self, where: str) -> None:
-        self._say(f"Training on {where}: {self._steps} steps of {self._batch} sequences")
-        self._emit("end", "init_stop")
-        self._emit("start", "run_start")
+        self.say(f"Training on {where}: {self._steps} steps of {self._batch} sequences")
+        self.emit("end", "init_stop")
+        self.emit("start", "run_start")
         self._last = 0, time.perf_counter()
 
     def is_due(self, step: int) -> bool:
@@ -145,26 +137,18 @@ class Log:
     def progress(self, step: int, loss: float) -> None:
         (then, started), self._last = self._last, (step, time.perf_counter())
         rate = (step - then) * self._batch / (self._last[1] - started)
-        self._say(
+        self.say(
             f"step {step:>{len(str(self._steps))}}/{self._steps}  loss {loss:.4f}  {rate:,.0f} sequences/s"
         )
-        self._emit("event", "tracked_stats", {"loss": loss, "throughput": rate}, step=step)
+        self.emit("event", "tracked_stats", {"loss": loss, "throughput": rate}, step=step)
 
     def evaluated(self, words_right: float, words: float, pairs_right: float, pairs: float) -> None:
         self._accuracy = accuracy = words_right / max(words, 1)
-        self._say(
+        self.say(
             f"held out: masked-LM accuracy {accuracy:.3f}, next-sentence accuracy {pairs_right / pairs:.3f}"
         )
-        self._emit("event", "eval_accuracy", accuracy, epoch_num=self._steps * self._batch)
+        self.emit("event", "eval_accuracy", accuracy, epoch_num=self._steps * self._batch)
 
     def finish(self) -> None:
-        self._emit("event", "train_samples", self._steps * self._batch)
-        self._emit("end", "run_stop", status="success" if self._accuracy >= TARGET_ACCURACY else "aborted")
-
-    def _say(self, line: str) -> None:
-        if self._speaks:
-            print(line, flush=True)
-
-    def _emit(self, kind: str, key: str, value: object = None, **metadata: object) -> None:
-        if self._events:
-            getattr(self._events, kind)(key, value, metadata)
+        self.emit("event", "train_samples", self._steps * self._batch)
+        self.emit("end", "run_stop", status="success" if self._accuracy >= TARGET_ACCURACY else "aborted")

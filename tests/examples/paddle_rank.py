@@ -6,6 +6,8 @@ from unittest import mock
 import numpy as np
 import paddle
 import pretrain_paddle as example
+import pretraining
+import pretraining_options
 import ranks
 from paddle import distributed
 
@@ -36,6 +38,11 @@ def main():
         expected = gradients(joined)
     ranks.assert_same_gradients(gradients(own), expected)
     check_dropout()
+    with pretraining.workspace() as folder:
+        example.train(
+            pretraining_options.parse(pretraining_options.option_parser(""), ranks.lamb_words("together", 2)),
+            folder,
+        )
     distributed.barrier()
 
 

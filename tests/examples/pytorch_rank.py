@@ -54,7 +54,7 @@ def main():
         ranks.assert_same_gradients(gradients(model, own), expected)
     check_fsdp_step(model)
     check_dropout()
-    for words in ([], ["--fsdp", "--dtype", "float16"]):
+    for words in ([], ["--fsdp", "--dtype", "float16"], ranks.lamb_words("together", 2)):
         with pretraining.workspace() as folder:
             example.train(example.parse_options(["--steps", "2", "--batch-size", "4", *words]), CPU, folder)
     distributed.destroy_process_group()

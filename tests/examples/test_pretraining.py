@@ -89,22 +89,35 @@ def test_paddle_refuses_to_train_where_it_fails_the_known_sum(example, monkeypat
     assert "known sum" in capsys.readouterr().err
 
 
-def test_two_processes_under_torchrun(launch, port):
+@pytest.fixture
+def assert_lamb_is_as_in_one_process(example, monkeypatch, tmp_path):
+    def check(framework):
+        monkeypatch.syspath_prepend(HERE)
+        monkeypatch.chdir(tmp_path)
+        example(SCRIPTS[framework]).main(example("ranks").lamb_words("alone", 4))
+        example("ranks").assert_same_run("together", "alone")
+
+    return check
+
+
+def test_two_processes_under_torchrun(launch, port, assert_lamb_is_as_in_one_process):
     """pytorch_rank.py checks the gradients under DDP and FSDP, an FSDP step, and each rank's dropout."""
     pytest.importorskip("torch")
     loopback = "--master-addr", "127.0.0.1", "--master-port", port
     printed = launch("torch.distributed.run", "--nproc-per-node", 2, *loopback, HERE / "pytorch_rank.py")
     assert len(re.findall("Training on 2 x cpu .*: 2 steps of 8 sequences", printed)) == 2
+    assert_lamb_is_as_in_one_process("torch")
 
 
 @pytest.mark.paddle
-def test_two_processes_under_paddles_launcher(launch, port):
+def test_two_processes_under_paddles_launcher(launch, port, assert_lamb_is_as_in_one_process):
     """paddle_rank.py checks the gradients and each rank's dropout."""
     if pytest.importorskip("paddle").is_compiled_with_cuda():
         pytest.skip("the launcher of a GPU build gives each process a card")
     loopback = "--host", "127.0.0.1", "--ips", "127.0.0.1", "--start_port", port
     printed = launch("paddle.distributed.launch", "--nproc_per_node", 2, *loopback, HERE / "paddle_rank.py")
     assert "Training on 2 x cpu in float32: 2 steps of 8 sequences" in printed
+    assert_lamb_is_as_in_one_process("paddle")
 
 
 @pytest.mark.gpu
