@@ -19,6 +19,7 @@ from bert_parity.parity.oracle.dropout import Factors, scaled
 from bert_parity.parity.verdict.dropout import (
     FALSE_ALARMS,
     RATE,
+    READ_BACK,
     REPEATS,
     REPLAY,
     SENSITIVITY,
@@ -51,9 +52,16 @@ def explain_dropout(judge: TrialJudge, failures: Sequence[Comparison]) -> list[F
         return [non_finite(broken[0].key)]
     findings = list(_in_masks(judge, failures))
     rest = [item for item in failures if item.key.layer != EMBEDDINGS and item.case not in (RATE, SHARED)]
-    if not any(finding.key.layer != EMBEDDINGS for finding in findings) and rest:
-        findings.append(_in_replay(judge, rest[0]) if judge.is_replayed else _in_sample(judge, rest))
-    return findings
+    if any(finding.key.layer != EMBEDDINGS for finding in findings) or not rest:
+        return findings
+    if judge.is_replayed:
+        return [*findings, _in_replay(judge, rest[0])]
+    read_back = [item for item in rest if item.case == READ_BACK]
+    # The scale is checked going forward, and the same tensors are right in evaluation mode.
+    if read_back and all(item.key.direction == BACKWARD for item in rest):
+        detail = f"Backward does not use forward's mask and scale at {ATTENTION}"
+        return [*findings, _finding(read_back[0].key, "dropout-backward", detail)]
+    return [*findings, _in_sample(judge, [item for item in rest if item.case != READ_BACK])]
 
 
 def _finding(key: Key, cause: str, detail: str) -> Finding:

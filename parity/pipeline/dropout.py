@@ -24,7 +24,9 @@ def add_trials(
     for judge in trial_judges(trace, fixture, settings):
         comparisons = judge.comparisons(masks_only=not is_bert)
         result.comparisons = [*result.comparisons, *comparisons]
-        note = f"dropout's masks one by one, which it does not show; {DRAWS} calls were judged as a sample"
+        note = (
+            f"dropout by replay, since it does not show all its masks; {DRAWS} calls were judged as a sample"
+        )
         result.not_checked += [] if judge.is_replayed or not is_bert or note in result.not_checked else [note]
         if failures := sorted(
             (item for item in comparisons if not item.passed), key=lambda item: item.key.order

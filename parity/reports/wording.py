@@ -52,6 +52,7 @@ _RUNS = {
     SEGMENTED: "in a call with two token types",
     PADDED: "between two batches that differ only in their padding",
     dropout.REPLAY: "with the model's own dropout masks",
+    dropout.READ_BACK: "with the attention mask that the forward pass shows",
     dropout.RATE: "in the share of elements that dropout drops",
     dropout.REPEATS: "in how two calls with dropout differ",
     dropout.SHARED: "in the share dropped where another mask drops",

@@ -18,6 +18,7 @@ from bert_parity.parity.core.arrays import upload
 from bert_parity.parity.core.comparison import Allowance, Comparison, Expected, root_mean_square
 from bert_parity.parity.core.dropout_trial import (
     ACTIVATION,
+    ATTENTION,
     DRAWS,
     EMBEDDING_SITE,
     EVALUATION,
@@ -34,6 +35,7 @@ from bert_parity.parity.core.trace import Tensors, layer_input
 from bert_parity.parity.oracle.dropout import Factors, MaskedOracle, Pass, scaled
 from bert_parity.parity.verdict.judge import Judge
 from bert_parity.parity.verdict.references import OracleReference
+from bert_parity.parity.verdict.shown_masks import ShownLayer
 from bert_parity.parity.verdict.statistics import RankTest, ShareTest, Test
 
 FALSE_ALARMS = 1e-6  # The chance that a correct model fails any statistical test of one trial.
@@ -41,10 +43,10 @@ FALSE_ALARMS = 1e-6  # The chance that a correct model fails any statistical tes
 # The `case` of each kind of comparison.
 REPLAY, RATE, REPEATS, SHARED = "dropout", "dropout-rate", "dropout-calls", "dropout-independence"
 SPREAD, SCALING, SENSITIVITY = "dropout-spread", "dropout-scaling", "dropout-backward"
+READ_BACK = "dropout-attention"
 
 _RATE_STEP = 2**-8  # FlashAttention, for one, draws 8 bits for each element.
 _EMBEDDED = Key(EMBEDDINGS, FORWARD, "embeddings.output")
-_READABLE = 0.99  # The share of a branch's elements that must look dropped or kept.
 
 
 class _Call:
@@ -82,11 +84,8 @@ class TrialJudge:
         found = [test.outcome(FALSE_ALARMS / len(tests)) for test in tests]
         # Of a site's many tests of one kind, the report needs only the worst.
         worst = {(item.case, item.key): item for item in sorted(found, key=lambda item: item.ratio)}
-        return [
-            *worst.values(),
-            *self._embeddings(),
-            *(self._replay() if self.is_replayed and not masks_only else ()),
-        ]
+        backed = self._replay() if self.is_replayed else self._attention_gradients()
+        return [*worst.values(), *self._embeddings(), *(() if masks_only else backed)]
 
     def read(self, call: str | int, key: Key) -> np.ndarray:
         return upload(self._trace.read(self.trial.case(call), key), np)
@@ -133,32 +132,25 @@ class TrialJudge:
         }
 
     def _read_off(self, call: str) -> dict[Site, np.ndarray]:
-        """A branch's mask shows in the sum that follows it, as far as the model shows that and its inputs."""
-        masks, view = {}, _Call(self._trace, self.trial.case(call))
+        return {
+            (index, name): mask
+            for index, layer in self._shown_layers(call)
+            for name, mask in layer.masks().items()
+            if name in self._names
+        }
+
+    def _shown_layers(self, call: str) -> Iterator[tuple[int, ShownLayer]]:
+        view = _Call(self._trace, self.trial.case(call))
         for index in range(self.oracle.depth):
-            steps: dict[str, np.ndarray] = {}
-
-            def tap(
-                _: str, name: str, value: np.ndarray, index: int = index, steps: dict = steps
-            ) -> np.ndarray:
-                shown = self.has(call, key := Key(index, FORWARD, name))
-                return steps.setdefault(name, self.read(call, key).astype(np.float64) if shown else value)
-
             if (x := layer_input(view, CHAIN, index)) is not None:
-                replace(self.oracle.layer(index), tap=tap).forward(upload(x, np).astype(np.float64))
-            for block in self.oracle.fixture.architecture.blocks if steps else ():
-                skip, branch = steps[block.skip], steps[block.projection.writes]
-                clear = abs(branch) > 16 * self.oracle.precision.unit_roundoff * (
-                    abs(skip) + abs(branch).mean()
-                )
-                factor = (steps[block.residual] - skip) / branch
-                kept = factor > 0.5
-                usual = np.median(factor[kept & clear]) if (kept & clear).any() else 1.0
-                readable = clear.any() and (abs(factor / usual - kept) < 0.25)[clear].mean() > _READABLE
-                shown = self.has(call, Key(index, FORWARD, block.residual))
-                if shown and readable and block.dropout in self._names:
-                    masks[index, block.dropout] = self._spread(kept, clear)
-        return masks
+                yield index, ShownLayer(self.oracle, view, index, x)
+
+    def _attention_gradients(self) -> Iterator[Comparison]:
+        """A mask that is wrong only on the way back changes too little for statistics to show."""
+        exact = self.has_gradients and not self.oracle.precision.is_narrow
+        for index, layer in self._shown_layers(FIRST_CALL) if exact else ():
+            if (mask := self.masks[FIRST_CALL].get((index, ATTENTION))) is not None:
+                yield from layer.attention_gradients(mask, self.trial.attention_rate, READ_BACK)
 
     def _spread(self, kept: np.ndarray, known: np.ndarray) -> np.ndarray:
         """A mask, from its real rows."""
@@ -205,7 +197,7 @@ class TrialJudge:
             expected = Expected(value, Allowance(8 * roundoff, 8 * roundoff * size), size)
             yield expected.compare(REPLAY, _EMBEDDED, self.read(FIRST_CALL, _EMBEDDED))
 
-    def _replay(self) -> list[Comparison]:
+    def _replay(self) -> Iterator[Comparison]:
         factors, fixture = scaled(self.right_masks, self.trial.rate), self.oracle.fixture
         if EMBEDDING_SITE in factors:
             fixture = with_hidden_states(
@@ -216,7 +208,7 @@ class TrialJudge:
         judgement = judge.judge_stack({"": _Call(self._trace, self.trial.case(FIRST_CALL))})[""]
         # The model's input is then what entered that dropout, and the oracle's is what left it.
         beyond = {Key(0, BACKWARD, "encoder.input")} if EMBEDDING_SITE in factors else set()
-        return [replace(item, case=REPLAY) for item in judgement.comparisons if item.key not in beyond]
+        yield from (replace(item, case=REPLAY) for item in judgement.comparisons if item.key not in beyond)
 
     @property
     def right_masks(self) -> dict[Site, np.ndarray]:

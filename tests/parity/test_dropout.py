@@ -86,8 +86,8 @@ def seeded(x, rate, site):
     return by_hand(x, rate, site, torch.Generator().manual_seed(sum(site.encode())))
 
 
-def one_mask_for_all_tokens(x, rate, site):
-    return x * by_hand(torch.ones(len(x), 1, x.shape[-1]), rate, site)
+def along_axis_1(x, rate, site):
+    return x * by_hand(torch.ones_like(x[:, :1]), rate, site)
 
 
 def was_sampled(result):
@@ -129,8 +129,14 @@ FAULTS = {
     ),
     "extra": (lambda config: torch_encoder(config, dropout=0.2), "dropout-site", "a dropout at activation"),
     "seeded": (port(seeded), "dropout-repeats", "from call to call"),
-    "broadcast": (port(at("ffn", one_mask_for_all_tokens, by_hand)), "dropout-repeats", "token"),
+    "broadcast": (port(at("ffn", along_axis_1, by_hand)), "dropout-repeats", "token"),
     "redrawn": (port(at("ffn", redrawn(stock), stock)), "dropout-backward", "at ffn_output"),
+    "redrawn-in-attention": (
+        port(at("scores", redrawn(by_hand), by_hand)),
+        "dropout-backward",
+        "at attention",
+    ),
+    "one-mask-for-all-heads": (port(at("scores", along_axis_1, by_hand)), "dropout-repeats", "at attention"),
     "redrawn-by-hand": (port(at("ffn", redrawn(by_hand), by_hand)), "dropout-backward", "at ffn_output"),
 }
 
