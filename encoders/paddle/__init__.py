@@ -9,6 +9,7 @@ from bert_parity.encoders.paddle.encoder import BertEncoder, BertLayer, NewBertE
 from bert_parity.encoders.paddle.lamb import Lamb
 from bert_parity.encoders.paddle.multihead import EncdecMultiheadAttn, SelfMultiheadAttn, multi_head_attention
 from bert_parity.encoders.paddle.pretraining import BertForPreTraining
+from bert_parity.encoders.paddle.transformer import fuse_transformer, unfuse_transformer
 from bert_parity.fixtures.model.config import BertConfig
 
 __all__ = [
@@ -20,7 +21,9 @@ __all__ = [
     "Lamb",
     "NewBertEncoder",
     "SelfMultiheadAttn",
+    "fuse_transformer",
     "multi_head_attention",
+    "unfuse_transformer",
 ]
 
 register_old_names()

@@ -38,7 +38,7 @@ from bert_parity.encoders.paddle.parameters import (
 )
 
 
-def _named(dtype: Any, argument: str) -> str:
+def named_dtype(dtype: Any, argument: str) -> str:
     """A float dtype's name, from that name or from Paddle's or NumPy's object."""
     if not isinstance(dtype, str):
         dtype = np.dtype(dtype).name if isinstance(dtype, type | np.dtype) else dtype_name(dtype)
@@ -46,7 +46,7 @@ def _named(dtype: Any, argument: str) -> str:
 
 
 def compute_dtype_for(chosen: Any, hidden: Tensor) -> str:
-    return BRIDGE.compute_dtype(hidden) if chosen is None else _named(chosen, "compute_dtype")
+    return BRIDGE.compute_dtype(hidden) if chosen is None else named_dtype(chosen, "compute_dtype")
 
 
 def _convention(blueprint: Blueprint, mask: Tensor | None) -> Convention:
@@ -69,7 +69,7 @@ class BertLayer(nn.Layer):
         blueprint = config if isinstance(config, Blueprint) else mlperf.paddle_blueprint(config)
         self._blueprint, self.spec = blueprint.at(index), blueprint.layer_spec(index)
         if _lender is None:
-            build_parameters(self, self._blueprint, _named(dtype or paddle.get_default_dtype(), "dtype"))
+            build_parameters(self, self._blueprint, named_dtype(dtype or paddle.get_default_dtype(), "dtype"))
         else:
             self._lender = (_lender,)
 
@@ -198,10 +198,10 @@ class BertEncoder(nn.Layer):
     def __init__(self, config: Any, *, dtype: Any = None, compute_dtype: Any = None) -> None:
         super().__init__()
         self.config = config
-        self.compute_dtype = None if compute_dtype is None else _named(compute_dtype, "compute_dtype")
+        self.compute_dtype = None if compute_dtype is None else named_dtype(compute_dtype, "compute_dtype")
         self._blueprint = mlperf.paddle_blueprint(config)
         health.warn_about_dead_kernels()
-        blueprint, dtype = self._blueprint, _named(dtype or paddle.get_default_dtype(), "dtype")
+        blueprint, dtype = self._blueprint, named_dtype(dtype or paddle.get_default_dtype(), "dtype")
         self.layers = nn.LayerList()
         for index in range(blueprint.config.num_hidden_layers):
             owner = blueprint.architecture.owner_of_layer(index)

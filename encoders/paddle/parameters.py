@@ -111,10 +111,10 @@ def layer_weights(layer: Any) -> list[Any]:
             tensors += [owner._parameters[slot.weight], slot.bias and owner._parameters[slot.bias]]
         else:  # under `to_static`, this is what turns a parameter into a variable of the program
             tensors += [getattr(owner, slot.weight), slot.bias and getattr(owner, slot.bias)]
-    return mlperf.join_projections(layer._blueprint.with_absent_norm(tensors), _join)
+    return mlperf.join_projections(layer._blueprint.with_absent_norm(tensors), join_qkv)
 
 
-def _join(parts: list[Any]) -> Any:
+def join_qkv(parts: list[Any]) -> Any:
     """Separate projections are [in, out]."""
     if problem := health.kernel_problem():
         raise RuntimeError(

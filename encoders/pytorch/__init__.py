@@ -38,7 +38,7 @@ _Model = TypeVar("_Model", bound=torch.nn.Module)
 def fuse_hugging_face(
     model: _Model, *, compute_dtype: torch.dtype | str | None = None, compute_padding: bool = False
 ) -> _Model:
-    """Make a Hugging Face BERT, RoBERTa or XLM-RoBERTa model run on the fused kernels, in place.
+    """Make a Hugging Face model of BERT's or another known family run on the fused kernels, in place.
 
     It keeps its parameters and their names. Whatever in it is not stock keeps running on its own modules,
     with a notice. Padded rows that the model's own heads do not read become zeros, unless `compute_padding`

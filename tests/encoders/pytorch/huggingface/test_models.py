@@ -117,7 +117,7 @@ def test_what_cannot_be_served_is_refused(stock_model, inputs):
     ):
         with pytest.raises(InputError, match=message):
             fuse_hugging_face(stock_model(**fields))
-    with pytest.raises(InputError, match="no BERT"):
+    with pytest.raises(InputError, match="holds no model"):
         fuse_hugging_face(torch.nn.Linear(2, 2))
     with pytest.raises(ValueError, match="attention maps"):
         fuse_hugging_face(stock_model(head="ForMaskedLM"))(**inputs, output_attentions=True)
