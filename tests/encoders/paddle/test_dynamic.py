@@ -232,16 +232,15 @@ def test_checkpointing_replays_the_same_dropout(build, arrays, step, same):
 
 
 def test_saved_tensors_are_freed_by_backward_and_absent_without_gradients(build, arrays, monkeypatch):
-    from bert_parity.encoders.paddle import bridge
-
     encoder, (hidden, mask, gradient), wide = build(), map(to_tensor, arrays), []
+    tensor_of = memory.tensor_of
 
     def watched(buffer):
         if buffer.shape == (15, 96):
             wide.append(weakref.ref(buffer.owner))
-        return memory.tensor_of(buffer)
+        return tensor_of(buffer)
 
-    monkeypatch.setattr(bridge, "tensor_of", watched)
+    monkeypatch.setattr(memory, "tensor_of", watched)
     with paddle.no_grad():
         assert encoder(hidden, mask)[-1].stop_gradient and not wide
     output = encoder(hidden, mask)[-1]
