@@ -256,7 +256,7 @@ class _Diagnosis:
         if key.direction == BACKWARD and self._oracle.fixture.architecture.is_shared(key.name):
             # Its gradient is a sum over the layers, so only a replay of them all can explain it.
             found = self._search(self._trace, range(self._oracle.depth), BACKWARD)
-            if named := [finding for finding in found if finding.cause and finding.key == key]:
+            if named := [finding for finding in found if finding.cause and finding.key[1:] == key[1:]]:
                 return named[0]
         if self._still and key.direction == FORWARD:
             judge = Judge(

@@ -83,6 +83,6 @@ def opened(
 
 
 def with_dropout(config: BertConfig, rate: float) -> BertConfig:
-    """ModernBERT has two more rates. One is for a site inside its gate, which no other family has."""
-    own = {"embedding_dropout": rate, "mlp_dropout": 0.0} if hasattr(config, "mlp_dropout") else {}
+    """A family's further sites, such as ModernBERT's mlp_dropout, are not in the oracle: they are off."""
+    own = {name: 0.0 for name in vars(config) if name.endswith("_dropout")}
     return config.replace(hidden_dropout_prob=rate, attention_probs_dropout_prob=rate, **own)

@@ -142,6 +142,7 @@ def family_port(framework="torch", faults=None, shows_layers=True):
             buckets = np.where(abs(apart) < 8, abs(apart), far) + 16 * (apart > 0)
             buckets = (buckets + 3 * (self.wrong == "rolled-buckets")) % 32
             bias = ops.permute(ops.array(np.eye(32)[buckets], x) @ table.weight, 2, 0, 1)
+            bias = bias.detach() + (bias - bias.detach()) * (0.25 if self.wrong == "bias-gradient" else 1)
             x = self.attention.LayerNorm(
                 x + own.o(self.attend([own.q(x), own.k(x), own.v(x)], mask, bias=bias))
             )

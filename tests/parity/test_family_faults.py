@@ -2,11 +2,13 @@
 
 from functools import cache
 
+import numpy as np
 import pytest
 from family_ports import FAULTS, UNLISTED, family_port
 from ports import LISTED
 
 from bert_parity.fixtures import generate_fixture
+from bert_parity.fixtures.io.export import export_weights
 from bert_parity.fixtures.scenarios.generate import PRESETS
 from bert_parity.parity import check
 from bert_parity.parity.diagnosis.faults import KNOWN
@@ -71,3 +73,28 @@ def test_a_pass_inside_the_window_says_so():
     short = generate_fixture(narrow("modernbert").config, [5, 3])
     report = check(family_port("torch", {1: "no-window"}), fixture=short, device="cpu", forward_only=True)
     assert report.passed and "the sliding window, since no sequence has over 5 tokens" in str(report)
+
+
+@pytest.mark.parametrize("layers", [(0, 1, 2), (1,)])
+def test_a_wrong_gradient_of_the_table_that_all_layers_share_is_named(layers):
+    port = family_port("torch", dict.fromkeys(layers, "bias-gradient"))
+    found = check(port, fixture=narrow("mpnet"), device="cpu").targets[0].findings
+    assert {(item.key.name, item.cause) for item in found} == {("relative_bias.weight", "gradient-scale")}
+    assert found[0].key.layer == layers[0] and "is 0.25 times" in found[0].detail
+
+
+def test_a_conversion_that_swaps_the_gates_halves_is_named():
+    torch, fixture = pytest.importorskip("torch"), narrow("modernbert")
+
+    def build(config):
+        model, arrays = family_port()(config), export_weights(fixture.weights, fixture.config, "huggingface")
+        arrays["layers.2.mlp.Wi.weight"] = np.roll(
+            arrays["layers.2.mlp.Wi.weight"], config.intermediate_size, 0
+        )
+        model.load_state_dict({name: torch.tensor(array) for name, array in arrays.items()})
+        return model
+
+    found = (
+        check(build, fixture=fixture, device="cpu", keep_weights=True, forward_only=True).targets[0].findings
+    )
+    assert {(item.key.layer, item.cause) for item in found} == {(2, "gate-swapped")}
