@@ -17,7 +17,7 @@ class Goal:
     """A row of the table: the lowest median among `against` (default: all peers), over that of `ours`.
 
     `target` is the ratio to reach; None just reports it. With a `limit` there is no ratio: the median of
-    `ours` must stay below it.
+    `ours` must stay below it. With `least` it must reach that.
     """
 
     row: str
@@ -25,6 +25,7 @@ class Goal:
     ours: str = OURS
     against: tuple[str, ...] | None = None
     limit: float | None = None
+    least: float | None = None
 
 
 @dataclass
@@ -34,6 +35,7 @@ class Case:
     Attributes:
         contenders: Each does one step. All are called once beforehand, while other suites prepare too.
         verify: Raises unless the contenders' results agree with the oracle. It runs before any timing.
+            None where the suite has done so while it was set up.
         measure: "eager" times calls with CUDA events, so the host's share counts where it is the limit.
             "graph" times replays of a CUDA graph of the calls. Under "own", a contender is called only in
             the case's turn, and returns its own figures, in `unit`.
@@ -45,7 +47,7 @@ class Case:
     dtype: str
     goals: Sequence[Goal]
     contenders: dict[str, Callable[[], Any]]
-    verify: Callable[[], None]
+    verify: Callable[[], None] | None
     measure: Literal["eager", "graph", "own"] = "eager"
     unit: str = "ms"
     unavailable: dict[str, str] = field(default_factory=dict)

@@ -1,14 +1,14 @@
 """A whole pre-training step of Hugging Face's BERT-large: embeddings, 24 layers, both heads, clipping, AdamW.
 
-All contenders share one set of float32 parameters and one fused optimiser, and run under autocast.
+The Hugging Face contenders share one set of float32 parameters and one fused optimiser. All run under
+autocast.
 """
 
 from __future__ import annotations
 
 import copy
 import functools
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,14 +17,17 @@ import transformers
 from torch.nn import functional
 
 from benchmarks.case import OURS, Case, Goal, reason
-from benchmarks.workloads import describe, lengths_of
+from benchmarks.everyday import race as timing
+from benchmarks.pretraining_batches import LARGE, wikipedia_batch
+from benchmarks.pretraining_peer import UNPADDED, UnpaddedPreTraining
+from benchmarks.workloads import BATCH, describe
+from bert_parity.encoders.pretraining.batch import PaddedBatch
 from bert_parity.encoders.pytorch import fuse_hugging_face
+from bert_parity.fixtures import BertConfig
 from bert_parity.parity.verdict.allowance import OVERALL_FACTOR
 
 DTYPE = "bfloat16"
-LARGE = {"hidden_size": 1024, "num_hidden_layers": 24, "num_attention_heads": 16, "intermediate_size": 4096}
-VOCABULARY = 30528  # Padded as in MLPerf, since cuBLAS is slower on 30,522.
-ROUNDS, STEPS_A_ROUND, BUCKETS, VERIFIED_SEQUENCES = 5, 2, 4, 4
+STEPS_A_ROUND, BUCKETS, VERIFIED_SEQUENCES = 2, 4, 4
 
 SWAPPED, STOCK = f"{OURS}, full head", "Hugging Face, full head"
 TUNED, COMPILED = "Hugging Face", "Hugging Face, compiled layers"
@@ -44,20 +47,17 @@ class Batch(NamedTuple):
 Loss = Callable[[Any, Batch], torch.Tensor]
 
 
-def make_batch(lengths: np.ndarray, vocabulary: int, device: str) -> Batch:
-    """Padded to the longest sequence, as a collator does it. About 15% of the tokens are predicted."""
-    count, width = len(lengths), -(-int(lengths.max()) // 8) * 8
-    positions, ends = torch.arange(width, device=device), torch.tensor(lengths, device=device)[:, None]
-    mask = positions < ends
-    ids = torch.randint(1, vocabulary, (count, width), device=device) * mask
-    labels = ids.where(mask & (positions % 20 % 7 == 1), _IGNORED)
-    inputs = {
-        "input_ids": ids,
-        "attention_mask": mask,
-        "token_type_ids": (mask & (2 * positions >= ends)).long(),
-    }
-    predicted = (labels.flatten() != _IGNORED).nonzero()[:, 0]
-    return Batch(inputs, labels, predicted, torch.randint(2, (count,), device=device))
+def collate(batch: PaddedBatch, rows: np.ndarray, device: str) -> Batch:
+    """Some of its sequences, padded to the longest of them."""
+    width = -(-int(batch.mask[rows].sum(axis=1).max()) // 8) * 8
+    ids, segments, mask, labels = (array[rows, :width] for array in batch[:4])
+    arrays = ids, mask.astype(bool), segments, np.where(labels, labels, _IGNORED), np.flatnonzero(labels)
+    tensors = [
+        torch.tensor(x).to(device, non_blocking=True) for x in (*arrays, batch.next_sentence_labels[rows])
+    ]
+    return Batch(
+        dict(zip(("input_ids", "attention_mask", "token_type_ids"), tensors, strict=False)), *tensors[3:]
+    )
 
 
 def full_head_loss(model: Any, batch: Batch) -> torch.Tensor:
@@ -75,23 +75,30 @@ def masked_head_loss(model: Any, batch: Batch) -> torch.Tensor:
     )
 
 
+class Entrant(NamedTuple):
+    model: Any
+    loss_of: Loss
+    micro_batches: int = 1
+
+
 class Race:
-    def __init__(self, sizes: dict[str, int], vocabulary: int, lengths: np.ndarray, device: str) -> None:
-        self.device, self.unavailable = device, {}
-        config = transformers.BertConfig(vocab_size=vocabulary, **sizes, attn_implementation="sdpa")
+    def __init__(self, config: BertConfig, first: PaddedBatch, device: str) -> None:
+        self.device, self.first, self.unavailable = device, first, {}
+        sizes = config.to_dict() | {"hidden_act": "gelu"}
         with torch.device(device):
-            self.stock = transformers.BertForPreTraining(config).train()
+            stock = transformers.BertForPreTraining(
+                transformers.BertConfig(**sizes, attn_implementation="sdpa")
+            )
+        self.stock = stock.train()
         self.fused, self.compiled = fuse_hugging_face(self._twin()), self._twin()
         self.optimizer = torch.optim.AdamW(self.stock.parameters(), 1e-5, eps=1e-6, fused=True)
-        self.batch = make_batch(lengths, vocabulary, device)
-        self.small_batch = make_batch(np.resize(lengths, VERIFIED_SEQUENCES), vocabulary, device)
-        buckets = [make_batch(part, vocabulary, device) for part in np.array_split(np.sort(lengths), BUCKETS)]
-        self.entrants: dict[str, tuple[Any, Loss, Sequence[Batch]]] = {
-            OURS: (self.fused, masked_head_loss, [self.batch]),
-            SWAPPED: (self.fused, full_head_loss, [self.batch]),
-            STOCK: (self.stock, full_head_loss, [self.batch]),
-            TUNED: (self.stock, masked_head_loss, [self.batch]),
-            BUCKETED: (self.stock, masked_head_loss, buckets),
+        self.small_batch = collate(first, np.arange(VERIFIED_SEQUENCES), device)
+        self.entrants = {
+            OURS: Entrant(self.fused, masked_head_loss),
+            SWAPPED: Entrant(self.fused, full_head_loss),
+            STOCK: Entrant(self.stock, full_head_loss),
+            TUNED: Entrant(self.stock, masked_head_loss),
+            BUCKETED: Entrant(self.stock, masked_head_loss, BUCKETS),
         }
 
     def _twin(self) -> Any:
@@ -110,44 +117,25 @@ class Race:
         encoder.layer = layers[:2]
         try:
             with self._autocast():
-                loss = masked_head_loss(self.compiled, self.batch)
+                loss = masked_head_loss(self.compiled, collate(self.first, np.arange(BATCH), self.device))
             loss.backward()
         except Exception as error:
             self.unavailable[COMPILED] = reason(error)
         else:
-            self.entrants[COMPILED] = self.compiled, masked_head_loss, [self.batch]
+            self.entrants[COMPILED] = Entrant(self.compiled, masked_head_loss)
         encoder.layer = layers
         self.optimizer.zero_grad()
 
-    def step(self, name: str) -> torch.Tensor:
-        model, loss_of, batches = self.entrants[name]
-        for batch in batches:
+    def step(self, name: str, batch: PaddedBatch) -> torch.Tensor:
+        model, loss_of, parts = self.entrants[name]
+        for rows in np.array_split(batch.mask.sum(axis=1).argsort(), parts):
             with self._autocast():
-                loss = loss_of(model, batch) / len(batches)
+                loss = loss_of(model, collate(batch, rows, self.device)) / parts
             loss.backward()
         norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         self.optimizer.step()
         self.optimizer.zero_grad()
         return norm
-
-    def _milliseconds(self, name: str, steps: int) -> float:
-        start = time.perf_counter()
-        norms = [self.step(name) for _ in range(steps)]
-        if not torch.stack(norms).isfinite().all():  # Reading it also waits for the card.
-            raise AssertionError(f"the gradients of {name} are not finite")
-        return (time.perf_counter() - start) * 1e3 / steps
-
-    @functools.cached_property
-    def samples(self) -> dict[str, list[float]]:
-        """In turns, after one step each to warm up. Each round starts with another contender."""
-        names = list(self.entrants)
-        for name in names:
-            self._milliseconds(name, 1)
-        samples: dict[str, list[float]] = {name: [] for name in names}
-        for first in range(ROUNDS):
-            for name in names[first:] + names[:first]:
-                samples[name].append(self._milliseconds(name, STEPS_A_ROUND))
-        return samples
 
     def _gradients(self, model: Any, loss_of: Loss, autocast: bool) -> dict[str, torch.Tensor]:
         """Without dropout, joined by layer."""
@@ -178,14 +166,22 @@ class Race:
 
 
 def cases() -> list[Case]:
-    race = Race(LARGE, VOCABULARY, lengths_of("wikipedia"), "cuda")
+    torch.backends.cuda.enable_cudnn_sdp(False)  # It would make a plan for each new width.
+    race = Race(LARGE, wikipedia_batch(0), "cuda")
     race.compile_peer()
+    steps = {name: functools.partial(race.step, name) for name in race.entrants}
+    steps[UNPADDED] = UnpaddedPreTraining(race.stock, LARGE).step
+    steps[UNPADDED](wikipedia_batch(0))
+    torch.cuda.empty_cache()
+    entered = {name: timing.Contender(step, wikipedia_batch) for name, step in steps.items()}
+    timed = functools.cache(lambda: timing.Race(entered, STEPS_A_ROUND, warm_up=1))
     goals = [
-        Goal("Pre-training step, against Hugging Face at its fastest", 2.0, OURS, (STOCK, TUNED, COMPILED)),
+        Goal("Pre-training step, against padded Hugging Face", 2.0, OURS, (STOCK, TUNED, COMPILED)),
+        Goal("Pre-training step, against unpadded FlashAttention-2", None, OURS, (UNPADDED,)),
         Goal("Pre-training step, the swap alone, against Hugging Face as it comes", None, SWAPPED, (STOCK,)),
         Goal("Pre-training step, against Hugging Face on a batch split by length", None, OURS, (BUCKETED,)),
     ]
     # Measured in the case's own turn only: the stock model needs most of an 80 GB card.
-    contenders = {name: lambda name=name: race.samples[name] for name in race.entrants}
-    workload = f"BERT-large, 24 layers, {describe('wikipedia')}"
+    contenders = {name: lambda name=name: timed().samples(name) for name in steps}
+    workload = f"BERT-large, 24 layers, {describe('wikipedia')}, fresh batches"
     return [Case(workload, DTYPE, goals, contenders, race.verify, "own", unavailable=race.unavailable)]

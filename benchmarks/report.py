@@ -28,7 +28,7 @@ class Row(NamedTuple):
 def _figure(result: Result, name: str) -> str:
     figure = result["figures"][name]
     spread = (figure["max"] - figure["min"]) / 2 / figure["median"]
-    median = f"{figure['median']:#.3g}" if figure["median"] < 99.5 else f"{figure['median']:.0f}"
+    median = f"{figure['median']:#.3g}" if figure["median"] < 99.5 else f"{figure['median']:,.0f}"
     return f"{median} {result['unit']}" + (f" ±{spread:.0%}" if spread else "")
 
 
@@ -40,6 +40,8 @@ def rows(result: Result) -> Iterator[Row]:
         if goal["limit"] is not None:
             limit = f"under {goal['limit']} {result['unit']}"
             yield Row(*where, _figure(result, ours), "", "", limit, medians[ours] < goal["limit"])
+        elif least := goal.get("least"):
+            yield Row(*where, _figure(result, ours), "", "", f"{least:,} or more", medians[ours] >= least)
         elif ours not in medians or not against:
             yield Row(
                 *where, "not measured", "", "", f"{target:.3g}" if target else "", False if target else None

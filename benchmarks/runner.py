@@ -37,7 +37,8 @@ def _measure(case: Case) -> Result:
     from benchmarks.timing import race
 
     if case.measure == "own":
-        case.verify()
+        if case.verify:
+            case.verify()
         samples = {name: list(measure()) for name, measure in case.contenders.items()}
     else:
         samples = race(case.contenders, case.measure == "graph", case.slow)

@@ -44,6 +44,8 @@ SUITES: dict[str, tuple[str, ...]] = {
     "processes": ("processes", "cases"),
     "stack": ("scaling", "stack_cases"),
     "scaling": ("scaling", "cases"),
+    "float8-inference": ("mlperf", "inference_cases"),
+    "mlperf": ("mlperf", "training_cases"),
     "pretraining": ("pretraining", "cases"),
 }
 

@@ -18,6 +18,7 @@ from bert_parity.kernels import ops
 from bert_parity.kernels.context import Context
 from bert_parity.kernels.core.buffer import FLOAT_DTYPES, Buffer
 from bert_parity.kernels.core.dropout import Dropout
+from bert_parity.kernels.core.float8 import FLOAT8
 from bert_parity.kernels.core.sequences import Sequences
 
 Tensor = Any
@@ -183,8 +184,9 @@ def checked_key(key: Any) -> int:
 
 
 def checked_dtype(name: str, argument: str = "compute_dtype") -> str:
-    if name not in FLOAT_DTYPES:
-        raise ValueError(f"{argument} is {name}; choose one of {', '.join(FLOAT_DTYPES)}")
+    choices = (*FLOAT_DTYPES, FLOAT8) if argument == "compute_dtype" else FLOAT_DTYPES
+    if name not in choices:
+        raise ValueError(f"{argument} is {name}; choose one of {', '.join(choices)}")
     return name
 
 

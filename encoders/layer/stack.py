@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
-from bert_parity.encoders.core.operation import Bridge, Tensor
+from bert_parity.encoders.core.operation import Bridge, Operation, Tensor
 from bert_parity.encoders.layer import packing
 from bert_parity.encoders.layer.final_norm import FinalNorm
 from bert_parity.encoders.layer.form import BERT_FORM, LayerForm
@@ -37,6 +37,8 @@ class Batch(NamedTuple):
     key: Any = None
     recompute: bool = False
     relative_bias: Tensor | None = None
+    relay: list[Tensor] | None = None
+    """In float8, where nothing runs between layers: the FP8 rows that one layer wrote for the next."""
 
     @property
     def origins(self) -> Tensor | None:
@@ -73,6 +75,16 @@ def draw_key(bridge: Bridge, layers: Sequence[Any], like: Tensor, given: Any) ->
     return None
 
 
+def relayed(
+    bridge: Bridge, operation: Operation, inputs: Sequence[Tensor], key: Any, relay: list[Tensor] | None
+) -> Tensor:
+    """An operation's first result. The others are left in `relay`, and end the next one's inputs."""
+    out, *others = bridge.apply(operation, (*inputs, *(relay or ())), key)
+    if relay is not None:
+        relay[:] = others
+    return out
+
+
 def apply_layer(
     bridge: Bridge,
     spec: LayerSpec,
@@ -86,7 +98,7 @@ def apply_layer(
     if form.needs_positions:
         inputs += batch.relative_bias, batch.origins
     operation = EncoderLayer.of(spec, form, batch.dtype, batch.recompute)
-    return bridge.apply(operation, inputs, batch.key if training else None)[0]
+    return relayed(bridge, operation, inputs, batch.key if training else None, batch.relay)
 
 
 def _index(bridge: Bridge, hidden: Tensor, mask: Tensor, convention: Convention) -> Packing | None:

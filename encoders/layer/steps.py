@@ -68,6 +68,8 @@ class Layer(NamedTuple):
     weights: LayerWeights
     batch: LayerBatch
     form: LayerForm = BERT_FORM
+    products: Any = ops
+    """What runs its dense layers and norms: the ops themselves, or `Float8Products`."""
 
     def dropout(self, name: str) -> Dropout | None:
         spec, key = self.spec, self.batch.dropout_key
@@ -138,9 +140,9 @@ class _Forward:
         return buffer
 
     def norm(self, name: str, x: Buffer, shown_as: str) -> Buffer:
-        spec, weights, batch, _ = self.layer
+        spec, weights, batch, _, products = self.layer
         gain, bias = getattr(weights, f"{name}_weight"), getattr(weights, f"{name}_bias")
-        out, _, statistics = ops.layer_norm(self.ctx, x, gain, bias, spec.eps, sequences=batch.sequences)
+        out, _, statistics = products.layer_norm(self.ctx, x, gain, bias, spec.eps, sequences=batch.sequences)
         self.keep(f"{name}_statistics", statistics)
         return self.keep(name, out, shown_as)
 
@@ -149,15 +151,17 @@ class _Forward:
         weight, bias = getattr(layer.weights, f"{name}_weight"), getattr(layer.weights, f"{name}_bias")
         dropout, transposed = layer.dropout(dropout_site), layer.spec.transposed
         x, weight = self.adapters.operands(name, x, weight)
-        return ops.linear(self.ctx, x, weight, bias, transposed=transposed, dropout=dropout, residual=skip)[0]
+        return layer.products.linear(
+            self.ctx, x, weight, bias, transposed=transposed, dropout=dropout, residual=skip
+        )[0]
 
     def qkv(self, x: Buffer) -> Buffer:
-        ctx, (_, weights, _, form) = self.ctx, self.layer
+        ctx, (_, weights, _, form, _) = self.ctx, self.layer
         if form.attention_norm == "pre":
             x = self.norm("attention_norm", x, "attention.input")
         inputs = *self.adapters.operands("qkv", x, weights.qkv_weight), weights.qkv_bias
         if (rotation := self.layer.rotation(ctx)) is None:
-            return self.keep("qkv", ops.linear(ctx, *inputs)[0], "attention.qkv")
+            return self.keep("qkv", self.layer.products.linear(ctx, *inputs)[0], "attention.qkv")
         if self.observer:  # It is shown as it is before the rotation, which the layer itself never stores.
             self.observer("attention.qkv", ops.linear(ctx, *inputs)[0])
         return self.keep("qkv", ops.rotary_linear(ctx, *inputs, rotation, 2 * x.shape[1]))
@@ -179,10 +183,10 @@ class _Forward:
         return x
 
     def activation(self, x: Buffer) -> Buffer:
-        ctx, (spec, weights, _, form) = self.ctx, self.layer
+        ctx, (spec, weights, _, form, _) = self.ctx, self.layer
         if form.ffn_norm == "pre":
             x = self.norm("ffn_norm", x, "ffn.input")
-        activation, preactivation = (ops.gated_linear if form.gated else ops.linear)(
+        activation, preactivation = (ops.gated_linear if form.gated else self.layer.products.linear)(
             ctx,
             *self.adapters.operands("ffn_in", x, weights.ffn_in_weight),
             weights.ffn_in_bias,
@@ -252,16 +256,18 @@ class _Backward:
     def norm(self, name: str, d_out: Buffer, x: Buffer, **options: Any) -> tuple[Buffer, Buffer]:
         """The gradient of the norm's input `x`, before and after the `dropout` among the options."""
         weight, bias = f"{name}_weight", f"{name}_bias"
-        d_x, d_dropped, self.gradients[weight], self.gradients[bias] = ops.layer_norm_gradient(
-            self.ctx,
-            d_out,
-            x,
-            self.saved[f"{name}_statistics"],
-            getattr(self.layer.weights, weight),
-            sequences=self.layer.batch.sequences,
-            dtype=self.dtypes[weight],
-            bias_dtype=self.dtypes[bias],
-            **options,
+        d_x, d_dropped, self.gradients[weight], self.gradients[bias] = (
+            self.layer.products.layer_norm_gradient(
+                self.ctx,
+                d_out,
+                x,
+                self.saved[f"{name}_statistics"],
+                getattr(self.layer.weights, weight),
+                sequences=self.layer.batch.sequences,
+                dtype=self.dtypes[weight],
+                bias_dtype=self.dtypes[bias],
+                **options,
+            )
         )
         return d_x, d_dropped
 
@@ -280,17 +286,19 @@ class _Backward:
         product = "ffn_in" if block == "ffn" else "qkv"
         if order != "pre":
             d_rest = self.adapters.backward(product, d_first, x, d_skip)
-            return ops.linear_input_gradient(ctx, d_first, weight, transposed=transposed, residual=d_rest)
+            return self.layer.products.linear_input_gradient(
+                ctx, d_first, weight, transposed=transposed, residual=d_rest
+            )
         d_rest = self.adapters.backward(product, d_first, self.saved[f"{block}_norm"])
         d_normalized = ops.linear_input_gradient(ctx, d_first, weight, transposed=transposed, residual=d_rest)
         self.observe(f"{block}.input", d_normalized)
         return self.norm(f"{block}_norm", d_normalized, x, d_skip=d_skip)[0]
 
     def preactivation(self, d_dense: Buffer) -> Buffer:
-        ctx, (spec, weights, _, form), at = self.ctx, self.layer, self.saved["preactivation"]
+        ctx, (spec, weights, _, form, _), at = self.ctx, self.layer, self.saved["preactivation"]
         d_rest = self.adapters.backward("ffn_out", d_dense, self.saved["activation"])
         if d_rest is None:
-            return (ops.gated_input_gradient if form.gated else ops.linear_input_gradient)(
+            return (ops.gated_input_gradient if form.gated else self.layer.products.linear_input_gradient)(
                 ctx,
                 d_dense,
                 weights.ffn_out_weight,
@@ -304,7 +312,7 @@ class _Backward:
         return ops.elementwise(ctx, d_activation, activation=spec.activation, derivative_at=at)
 
     def feed_forward(self, d_out: Buffer) -> Buffer:
-        saved, (_, weights, _, form) = self.saved, self.layer
+        saved, (_, weights, _, form, _) = self.saved, self.layer
         self.observe("output", d_out)
         d_skip, d_dense = self.block_end("ffn", form.ffn_norm, d_out)
         self.observe("ffn.residual", d_skip)
@@ -315,13 +323,13 @@ class _Backward:
         return self.block_start("ffn", form.ffn_norm, d_preactivation, weights.ffn_in_weight, x, d_skip)
 
     def attention(self, d_out: Buffer, x: Buffer) -> Buffer:
-        ctx, saved, (spec, weights, batch, form) = self.ctx, self.saved, self.layer
+        ctx, saved, (spec, weights, batch, form, _) = self.ctx, self.saved, self.layer
         if form.attention_norm == "post":
             self.observe("attention.norm", d_out)
         d_skip, d_dense = self.block_end("attention", form.attention_norm, d_out)
         self.observe("attention.residual", d_skip)
         d_rest = self.adapters.backward("attention_output", d_dense, saved["context"])
-        d_context = ops.linear_input_gradient(
+        d_context = self.layer.products.linear_input_gradient(
             ctx, d_dense, weights.attention_output_weight, transposed=spec.transposed, residual=d_rest
         )
         self.observe("attention.context", d_context)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from bert_parity.encoders.core.operation import Bridge, Operation, Tensor
 from bert_parity.encoders.layer.packing import Plan
-from bert_parity.encoders.layer.stack import cast
+from bert_parity.encoders.layer.stack import cast, relayed
 
 FUSED_QKV = (0, *[1] * 12)
 """`Step.arguments` of an `EncoderLayer`: no mask, and twelve parameters."""
@@ -57,6 +57,7 @@ class Step(NamedTuple):
         key: Any,
         mask: Tensor | None = None,
         origins: Tensor | None = None,
+        relay: list[Tensor] | None = None,
     ) -> Tensor:
         others = {0: mask, ORIGINS: origins, ABSENT: None}
         groups = [
@@ -65,7 +66,7 @@ class Step(NamedTuple):
         ]
         joined = iter(bridge.join([group for group in groups if len(group) > 1]))
         inputs = [next(joined) if len(group) > 1 else group[0] for group in groups]
-        return bridge.apply(self.operation, (x, table, *inputs), key if self.training else None)[0]
+        return relayed(bridge, self.operation, (x, table, *inputs), key if self.training else None, relay)
 
 
 @dataclass(frozen=True, eq=False)
@@ -115,8 +116,11 @@ class Body:
         )
         for step in filter(None, (self.embeddings, self.projection)):
             x = step.run(bridge, x, table, remaining, key)
+        relay: list[Tensor] = []
         for number, layer in enumerate(self.layers, start=1):
-            x = layer.run(bridge, x, table, remaining, key, origins=origins)
+            x = layer.run(
+                bridge, x, table, remaining, key, origins=origins, relay=relay if self.replays else None
+            )
             if self.final_norm and number == len(self.layers):
                 x = self.final_norm.run(bridge, x, table, remaining, key)
             if self.every_layer or number == len(self.layers):

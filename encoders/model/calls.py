@@ -14,6 +14,7 @@ from bert_parity.encoders.model.body import Body
 from bert_parity.encoders.model.embeddings import IndexTokens
 from bert_parity.encoders.model.plain import PlainLayers, encoder_body
 from bert_parity.encoders.model.replay import Replay, can_replay
+from bert_parity.kernels.core.float8 import FLOAT8
 from bert_parity.kernels.core.sequences import bucket
 
 
@@ -48,6 +49,8 @@ def encode(
             return list(replay.run(hidden, reading.offsets, index, key))
         reading = reading._replace(packing=index and _with_spare_rows(index, replay))
     x, batch = stack.arrange_by(bridge, hidden, reading, request, key)
+    if request.dtype == FLOAT8 and bridge.can_wait(hidden) and plain():
+        batch = batch._replace(relay=[])
     return stack.run_layers(bridge, layers, x, batch, request.outputs, shared)
 
 

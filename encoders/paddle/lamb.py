@@ -31,6 +31,8 @@ class Lamb(paddle.optimizer.Optimizer):
         grad_norm: Of the last step, before clipping.
     """
 
+    _learning_rate: Any
+
     def __init__(
         self,
         learning_rate: Any = 1e-3,

@@ -110,7 +110,7 @@ class BertForPreTraining(nn.Layer):
     def set_state_dict(self, state_dict: Mapping[str, Any], use_structured_name: bool = True) -> Any:
         state = dict(state_dict)
         if use_structured_name:
-            parameters.adopt_names(state, "", lambda *pair: np.array_equal(*map(_on_host, pair)))
+            parameters.adopt_names(state, "", lambda a, b: np.array_equal(_on_host(a), _on_host(b)))
         return super().set_state_dict(state, use_structured_name)
 
     set_dict = load_dict = set_state_dict

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
-from bert_parity.encoders.core.operation import Buffers, Call, Operation, Wanted
+from bert_parity.encoders.core.operation import Buffers, Call, Operation, Tensor, Wanted
 from bert_parity.encoders.layer.fused_layer import EncoderLayer
 from bert_parity.encoders.model.embeddings import Embeddings
 from bert_parity.kernels import ops
 from bert_parity.kernels.core.buffer import Buffer
 from bert_parity.kernels.core.views import narrow
+
+_INPUTS = 18
 
 
 class TiedEmbeddings(Operation):
@@ -35,25 +38,40 @@ class TiedEmbeddings(Operation):
         return None, None, d_words and ops.elementwise(call.ctx, d_words, residual=d_results[1]), *others
 
 
+class LayerCopies(NamedTuple):
+    weights: Buffers
+    """`LayerWeights`. One that is only read in FP8 is its master."""
+    float8: Buffers
+    """What `float8.flattened` gives, or nothing."""
+
+
 class LayerOnCopies(Operation):
     """(x, sequence table, 16 master weights) -> a layer's output, computed from `copies`.
 
     The masters are the query's, key's and value's weights, then their biases, then the rest of
     `LayerWeights`. They are inputs only so that they get their gradients, and so that autograd sees a change.
+    In float8, the FP8 rows of `x` may follow them.
     """
 
-    def __init__(self, layer: EncoderLayer, copies: Buffers) -> None:
-        self._layer, self._copies = layer, copies
+    def __init__(self, layer: EncoderLayer, copies: LayerCopies) -> None:
+        self._layer, self._copies, self.results = layer, copies, layer.results
+
+    def _given(self, inputs: Buffers, rows: Buffers = (None, None)) -> Buffers:
+        weights, float8 = self._copies
+        return [*inputs[:2], None, *weights, *((*rows, *float8) if float8 else ())]
+
+    def inputs_to_save(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        return *inputs[:_INPUTS], *(None for _ in inputs[_INPUTS:])
 
     def forward(self, call: Call, inputs: Buffers) -> Sequence[Buffer]:
-        return self._layer.forward(call, [*inputs[:2], None, *self._copies])
+        return self._layer.forward(call, self._given(inputs, inputs[_INPUTS:] or (None, None)))
 
     def backward(
         self, call: Call, inputs: Buffers, saved: Buffers, d_results: Buffers, wanted: Wanted
     ) -> Buffers:
         joined = [next(filter(None, three), None) for three in (wanted[2:5], wanted[5:8])]
-        dtypes, given = [wanted[0], None, None, *joined, *wanted[8:]], [*inputs[:2], None, *self._copies]
+        dtypes, given = [wanted[0], None, None, *joined, *wanted[8:_INPUTS]], self._given(inputs)
         d_x, _, _, d_weight, d_bias, *others = self._layer.backward(call, given, saved, d_results, dtypes)
         size = inputs[0].shape[-1]
         thirds = [x and narrow(x, 0, part * size, size) for x in (d_weight, d_bias) for part in range(3)]
-        return d_x, None, *thirds, *others
+        return (d_x, None, *thirds, *others)[: len(inputs)]

@@ -11,19 +11,23 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bert_parity.encoders.core.operation import Bridge, Buffers, Tensor, checked_float
+from bert_parity.encoders.core.operation import Bridge, Tensor, checked_float
 from bert_parity.encoders.core.passes import Memory
+from bert_parity.encoders.layer import float8
 from bert_parity.encoders.layer.form import BERT_FORM
 from bert_parity.encoders.layer.fused_layer import EncoderLayer
 from bert_parity.encoders.layer.packing import Plan
+from bert_parity.encoders.layer.stack import relayed
+from bert_parity.encoders.layer.steps import LayerWeights
 from bert_parity.encoders.model.embeddings import Embeddings
 from bert_parity.encoders.pretraining import parameters
 from bert_parity.encoders.pretraining.batch import PackedBatch, PaddedBatch, pack
-from bert_parity.encoders.pretraining.body import LayerOnCopies, TiedEmbeddings
+from bert_parity.encoders.pretraining.body import LayerCopies, LayerOnCopies, TiedEmbeddings
 from bert_parity.encoders.pretraining.copies import KeptCopies
 from bert_parity.encoders.pretraining.heads import Heads, HeadWeights, Questions
 from bert_parity.kernels.context import Context
 from bert_parity.kernels.core.buffer import Buffer
+from bert_parity.kernels.core.float8 import FLOAT8, storage_dtype
 from bert_parity.kernels.core.indices import Labels
 
 _CLASS_MULTIPLE = 8  # Hopper's products take no other widths.
@@ -37,10 +41,12 @@ _EMBEDDINGS = (
     *(f"bert.embeddings.{name}_embeddings.weight" for name in ("word", "token_type", "position")),
     *_both("bert.embeddings.LayerNorm"),
 )
-_HEADS = HeadWeights(
-    *_both("cls.predictions.transform.dense", "cls.predictions.transform.LayerNorm"),
-    *(parameters.WORDS, parameters.WORD_BIAS),
-    *_both("bert.pooler.dense", "cls.seq_relationship"),
+_HEADS = HeadWeights._make(
+    [
+        *_both("cls.predictions.transform.dense", "cls.predictions.transform.LayerNorm"),
+        *(parameters.WORDS, parameters.WORD_BIAS),
+        *_both("bert.pooler.dense", "cls.seq_relationship"),
+    ]
 )
 
 
@@ -61,8 +67,19 @@ class _Working(NamedTuple):
 
     made_for: tuple[Any, ...]
     copies: KeptCopies
-    layers: list[Buffers]
+    layers: list[LayerCopies]
     heads: HeadWeights
+
+
+def _layer_copies(ctx: Context, kept: KeptCopies, masters: list[Buffer], dtype: str) -> LayerCopies:
+    joined = masters[:3], masters[3:6], *([master] for master in masters[6:])
+    if dtype != FLOAT8:
+        return LayerCopies([kept.rounded(ctx, parts, dtype) for parts in joined], ())
+    groups, copies = dict(zip(LayerWeights._fields, joined, strict=True)), {}
+    for name, parts in groups.items():
+        bias = groups["ffn_in_bias"][0] if name == "ffn_in_weight" else None
+        copies[name] = kept.add(ctx, parts, float8.forms_for(name, (float8.FORWARD, float8.BACKWARD)), bias)
+    return LayerCopies([copies[name].rounded or groups[name][0] for name in groups], float8.flattened(copies))
 
 
 def _questions(ctx: Context, batch: PackedBatch, words: int) -> Questions:
@@ -108,16 +125,14 @@ class PreTraining:
                 raise ValueError(
                     f"{name} has shape {list(master.shape)}, not the config's {list(self.shapes[name])}"
                 )
-        copies, layers = KeptCopies(), []
-        for names in self._layers:
-            own = [masters[name] for name in names]
-            groups = own[:3], own[3:6], *([master] for master in own[6:])
-            layers.append([copies.rounded(ctx, group, dtype) for group in groups])
+        copies = KeptCopies()
+        layers = [_layer_copies(ctx, copies, [masters[x] for x in names], dtype) for names in self._layers]
         scoring = _HEADS.decoder_weight, _HEADS.decoder_bias, _HEADS.sentence_weight, _HEADS.sentence_bias
         heads = [
-            copies.rounded(ctx, [masters[x]], dtype, _CLASS_MULTIPLE if x in scoring else 1) for x in _HEADS
+            copies.rounded(ctx, [masters[x]], storage_dtype(dtype), _CLASS_MULTIPLE if x in scoring else 1)
+            for x in _HEADS
         ]
-        return _Working(made_for, copies, list(layers), HeadWeights(*heads))
+        return _Working(made_for, copies, layers, HeadWeights(*heads))
 
     def run(
         self,
@@ -138,10 +153,13 @@ class PreTraining:
         (table,) = bridge.apply(Plan(), (lookups, offsets))
         embeddings = Embeddings(config.layer_norm_eps, config.hidden_dropout_prob, config.pad_token_id)
         inputs = lookups, table, *(tensors[name] for name in _EMBEDDINGS)
-        x, decoder_weight = bridge.apply(TiedEmbeddings(embeddings, dtype), inputs, key)
+        x, decoder_weight = bridge.apply(TiedEmbeddings(embeddings, storage_dtype(dtype)), inputs, key)
+        relay: list[Tensor] = []
         for index, (names, copies) in enumerate(zip(self._layers, working.layers, strict=True)):
             layer = EncoderLayer.of(self.blueprint.layer_spec(index), BERT_FORM, dtype, recompute)
-            (x,) = bridge.apply(LayerOnCopies(layer, copies), (x, table, *map(tensors.get, names)), key)
+            x = relayed(
+                bridge, LayerOnCopies(layer, copies), (x, table, *map(tensors.get, names)), key, relay
+            )
         weights = HeadWeights(*map(tensors.get, _HEADS))._replace(decoder_weight=decoder_weight)
         heads = Heads(working.heads, questions, config.hidden_act, config.layer_norm_eps)
         loss, accuracy = bridge.apply(heads, (x, table, *weights))

@@ -68,7 +68,7 @@ class BertForPreTraining(nn.Module):
         owner.add_module(last, holder)
 
     def _tensors(self) -> dict[str, torch.Tensor]:
-        tensors = {}
+        tensors: dict[str, torch.Tensor] = {}
         for module in self._model.modules:
             holder: Any = self
             for name in module.path.split("."):

@@ -18,6 +18,10 @@ BESIDE_FLOAT8 = "bfloat16"
 WIDTH_MULTIPLE = 16
 
 
+def storage_dtype(compute_dtype: str) -> str:
+    return BESIDE_FLOAT8 if compute_dtype == FLOAT8 else compute_dtype
+
+
 @dataclass(slots=True)
 class Float8Rows:
     """Activations or their gradients, with a scale for each token."""

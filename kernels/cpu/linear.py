@@ -6,7 +6,9 @@ import numpy as np
 
 from bert_parity.kernels.core.buffer import Buffer
 from bert_parity.kernels.core.epilogue import Epilogue
+from bert_parity.kernels.core.float8 import BESIDE_FLOAT8, Float8Matrix, Float8Rows, scale_for
 from bert_parity.kernels.cpu import activation
+from bert_parity.kernels.cpu.float8 import store, stored
 from bert_parity.kernels.cpu.numeric import drop_rows, load, rounded
 from bert_parity.kernels.cpu.rotary import rotated
 
@@ -61,6 +63,32 @@ def product(
     if preactivation:
         preactivation.array()[...] = values
     out.array()[...] = _finish(values, epilogue)
+
+
+def float8_product(
+    a: Float8Rows,
+    b: Float8Matrix,
+    bias: Buffer | None,
+    epilogue: Epilogue,
+    *,
+    out: Buffer | None,
+    preactivation: Buffer | None,
+    float8: Float8Rows | None,
+) -> None:
+    (scales, lengths), (scale, longest_row, largest_bias, _) = np.hsplit(load(a.scales), 2), load(b.facts)
+    values = stored(a.values) @ stored(b.values).T * (scales * scale)
+    if bias:
+        values += load(bias)
+    values = rounded(values, BESIDE_FLOAT8)
+    if preactivation:
+        preactivation.array()[...] = values
+    values = _finish(values, epilogue)
+    if out:
+        out.array()[...] = values
+    if float8:
+        scales = scale_for(lengths * longest_row + (0 if epilogue.derivative_at else largest_bias))
+        float8.scales.array()[...] = np.hstack([scales, np.zeros_like(scales)])
+        store(float8.values, values, scales)
 
 
 def weight_gradients(

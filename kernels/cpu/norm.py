@@ -6,7 +6,9 @@ import numpy as np
 
 from bert_parity.kernels.core.buffer import Buffer
 from bert_parity.kernels.core.dropout import Dropout
+from bert_parity.kernels.core.float8 import Float8Rows
 from bert_parity.kernels.core.sequences import Sequences
+from bert_parity.kernels.cpu.float8 import store_rows
 from bert_parity.kernels.cpu.numeric import drop_rows, load, rounded
 
 
@@ -26,6 +28,7 @@ def forward(
     out: Buffer,
     summed: Buffer | None,
     statistics: Buffer,
+    float8: Float8Rows | None,
 ) -> None:
     values = drop_rows(load(x), dropout) if dropout else load(x)
     if residual:
@@ -40,6 +43,12 @@ def forward(
         summed.array()[...] = values
     for result in filter(None, (out, statistics, summed)):
         result.array()[_spare(sequences)] = 0
+    if float8:
+        round_rows(out, float8=float8)
+
+
+def round_rows(x: Buffer, *, float8: Float8Rows) -> None:
+    store_rows(float8, load(x))
 
 
 def backward(
@@ -55,6 +64,7 @@ def backward(
     d_x: Buffer | None,
     d_gain: Buffer,
     d_bias: Buffer,
+    float8: Float8Rows | None,
 ) -> None:
     mean, inverse = np.hsplit(load(statistics), 2)
     normalized, upstream = (load(summed) - mean) * inverse, load(d_out)
@@ -70,3 +80,5 @@ def backward(
     d_summed.array()[...] = values
     if dropout and d_x:
         d_x.array()[...] = drop_rows(values, dropout)
+    if float8:
+        round_rows(d_x or d_summed, float8=float8)

@@ -4,6 +4,7 @@ from bert_parity.kernels.ops.attention import attention, attention_gradient
 from bert_parity.kernels.ops.convert import convert, convert_all
 from bert_parity.kernels.ops.decoding import attend_to_memory, attend_to_steps, set_position
 from bert_parity.kernels.ops.embedding import embed, index_tokens, sum_by_id
+from bert_parity.kernels.ops.float8 import empty_float8, float8_product
 from bert_parity.kernels.ops.linear import (
     Dense,
     elementwise,
@@ -17,7 +18,7 @@ from bert_parity.kernels.ops.linear import (
     rotary_linear,
 )
 from bert_parity.kernels.ops.loss import cross_entropy, cross_entropy_gradient
-from bert_parity.kernels.ops.norm import layer_norm, layer_norm_gradient
+from bert_parity.kernels.ops.norm import layer_norm, layer_norm_gradient, round_rows
 from bert_parity.kernels.ops.packing import (
     copy_rows,
     gather_rows,
@@ -56,6 +57,8 @@ __all__ = [
     "draw_keep_bits",
     "elementwise",
     "embed",
+    "empty_float8",
+    "float8_product",
     "gate_gradient",
     "gated_input_gradient",
     "gated_linear",
@@ -74,6 +77,7 @@ __all__ = [
     "plan_sequences",
     "refresh_copies",
     "rotary_linear",
+    "round_rows",
     "set_position",
     "softmax_dropout",
     "softmax_dropout_gradient",

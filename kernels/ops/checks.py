@@ -5,7 +5,7 @@ from __future__ import annotations
 from bert_parity.kernels.context import Context
 from bert_parity.kernels.core.buffer import FLOAT_DTYPES, Buffer
 from bert_parity.kernels.core.dropout import Dropout, threshold
-from bert_parity.kernels.core.float8 import WIDTH_MULTIPLE
+from bert_parity.kernels.core.float8 import WIDTH_MULTIPLE, Float8Rows
 from bert_parity.kernels.core.positions import Rotation, turns_dtype
 from bert_parity.kernels.core.sequences import Sequences
 
@@ -55,6 +55,13 @@ def require_float8(ctx: Context, *widths: int) -> None:
         )
     if any(width % WIDTH_MULTIPLE for width in widths):
         raise ValueError(f"float8 needs sizes that are multiples of {WIDTH_MULTIPLE}, not {list(widths)}")
+
+
+def require_float8_rows(ctx: Context, rows: Float8Rows | None, shape: tuple[int, ...]) -> None:
+    if rows:
+        require_float8(ctx, *shape[1:])
+        require(ctx, "the FP8 rows", rows.values, shape, "uint8")
+        require(ctx, "the FP8 rows' scales", rows.scales, (*shape[:1], 2), "float32")
 
 
 def require_matrix(ctx: Context, name: str, buffer: Buffer) -> tuple[int, int]:

@@ -26,7 +26,7 @@ from bert_parity.kernels.ops.checks import (
 )
 
 
-def _epilogue(
+def checked_epilogue(
     ctx: Context,
     out: Buffer,
     activation: str | None,
@@ -65,7 +65,7 @@ def linear(
     """`residual + dropout(activation(x @ weight.T + bias))` and, on request, the activation's input."""
     out = ctx.empty(_product_shape(ctx, x, weight, summed_axis=0 if transposed else 1), x.dtype)
     require(ctx, "the bias", bias, out.shape[1:], x.dtype)
-    epilogue = _epilogue(ctx, out, activation, None, dropout, residual)
+    epilogue = checked_epilogue(ctx, out, activation, None, dropout, residual)
     kept = ctx.empty(out.shape, out.dtype) if keep_preactivation and activation else None
     ctx.run(cpu.product, cuda.product, x, weight, not transposed, bias, epilogue, out=out, preactivation=kept)
     return out, kept
@@ -88,7 +88,7 @@ def linear_input_gradient(
     if activation is not None and preactivation is None:
         raise ValueError("an activation's gradient needs its pre-activation")
     out = ctx.empty(_product_shape(ctx, d_out, weight, summed_axis=1 if transposed else 0), d_out.dtype)
-    epilogue = _epilogue(ctx, out, activation, preactivation, None, residual)
+    epilogue = checked_epilogue(ctx, out, activation, preactivation, None, residual)
     ctx.run(cpu.product, cuda.product, d_out, weight, transposed, None, epilogue, out=out, preactivation=None)
     return out
 
@@ -123,7 +123,7 @@ def gated_linear(
         raise ValueError(f"a gated layer needs as many gates as ups, but its weight has {columns} outputs")
     require(ctx, "the bias", bias, (columns,), x.dtype)
     out = ctx.empty((rows, columns // 2), x.dtype)
-    epilogue = replace(_epilogue(ctx, out, activation, None, None, None), gated=True)
+    epilogue = replace(checked_epilogue(ctx, out, activation, None, None, None), gated=True)
     kept = ctx.empty((rows, columns), x.dtype) if keep_preactivation else None
     inputs = x, weight, not transposed, bias, epilogue
     ctx.run(cpu.product, paired.product, *inputs, out=out, preactivation=kept)
@@ -142,7 +142,7 @@ def gated_input_gradient(
     """The gradient of the gates and ups in `preactivation`, which made this layer's *input*."""
     rows, columns = _product_shape(ctx, d_out, weight, summed_axis=1 if transposed else 0)
     out = ctx.empty((rows, 2 * columns), d_out.dtype)
-    epilogue = replace(_epilogue(ctx, out, activation, preactivation, None, None), gated=True)
+    epilogue = replace(checked_epilogue(ctx, out, activation, preactivation, None, None), gated=True)
     inputs = d_out, weight, transposed, None, epilogue
     ctx.run(cpu.product, paired.product, *inputs, out=out, preactivation=None)
     return out
@@ -152,7 +152,7 @@ def gate_gradient(ctx: Context, d_gated: Buffer, activation: str, preactivation:
     """The epilogue of `gated_input_gradient` alone."""
     rows, columns = require_matrix(ctx, "the gradient", d_gated)
     out = ctx.empty((rows, 2 * columns), d_gated.dtype)
-    epilogue = replace(_epilogue(ctx, out, activation, preactivation, None, None), gated=True)
+    epilogue = replace(checked_epilogue(ctx, out, activation, preactivation, None, None), gated=True)
     if rows:
         ctx.run(cpu.elementwise, paired.gate, d_gated, epilogue, out=out)
     return out
@@ -212,6 +212,6 @@ def elementwise(
 ) -> Buffer:
     """An `Epilogue` alone: an activation or its gradient, dropout or its gradient, a sum."""
     out = ctx.empty(require_matrix(ctx, "the input", x), x.dtype)
-    epilogue = _epilogue(ctx, out, activation, derivative_at, dropout, residual)
+    epilogue = checked_epilogue(ctx, out, activation, derivative_at, dropout, residual)
     ctx.run(cpu.elementwise, cuda.elementwise, x, epilogue, out=out)
     return out

@@ -21,14 +21,17 @@ def suite(monkeypatch):
 @pytest.fixture
 def race(suite):
     torch.manual_seed(0)
-    return suite.Race(SIZES, 128, np.array([16, 5, 9, 12]), "cpu")
+    batch = importlib.import_module("benchmarks.pretraining_batches").padded_batch(
+        np.array([26, 15, 19, 22]), 0, 128
+    )
+    return suite.Race(suite.BertConfig(128, **SIZES), batch, "cpu")
 
 
 def test_the_contenders_agree_and_each_trains_every_parameter(race):
     race.verify()
     for name, (model, _, _) in race.entrants.items():
         before = {key: parameter.detach().clone() for key, parameter in model.named_parameters()}
-        race.step(name)
+        race.step(name, race.first)
         # The key's bias has no gradient in theory.
         assert all(
             not torch.equal(parameter, before[key]) or key.endswith("key.bias")

@@ -141,7 +141,26 @@ def pretraining(ctx):
     ops.lamb_step(ctx, [tensor], LambCounters(number, number, number), GradientRule(1))
 
 
+def in_float8(ctx):
+    if not ctx.queue.hopper:
+        return
+    x, bias = nothing((14336, 1024), "bfloat16"), nothing((1024,), "bfloat16")
+    rows, weight = (
+        ops.empty_float8(ctx, x.shape),
+        ops.allocate_copies(ctx, [nothing((1024, 1024), "float32")], Forms(None, True), kept=False).float8,
+    )
+    ops.round_rows(ctx, x, rows)
+    ops.layer_norm_gradient(
+        ctx, x, x, ops.layer_norm(ctx, x, bias, bias, 0, float8=rows).statistics, bias, float8=rows
+    )
+    ops.float8_product(ctx, rows, weight, bias)
+    ops.float8_product(ctx, rows, weight, bias, dropout=Dropout(0.1, 1), residual=x)
+    ops.float8_product(ctx, rows, weight, bias, activation="gelu_erf")
+    ops.float8_product(ctx, rows, weight, activation="gelu_erf", derivative_at=x)
+
+
 def everything(ctx):
+    in_float8(ctx)
     pretraining(ctx)
     replacements(ctx)
     families(ctx)
@@ -166,7 +185,9 @@ def everything(ctx):
 def test_every_kernel_compiles_and_the_main_ones_do_not_spill(kernels_of, architecture):
     kernels = kernels_of(architecture, everything)
     main = {
-        k.program for workload in (train, families, pretraining) for k in kernels_of(architecture, workload)
+        k.program
+        for workload in (train, families, pretraining, in_float8)
+        for k in kernels_of(architecture, workload)
     }
     for source in {kernel.program for kernel in kernels}:
         cubin, report = compiler.compile_program(source, architecture)

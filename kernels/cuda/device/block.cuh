@@ -2,11 +2,17 @@
 #pragma once
 #include "numeric.cuh"
 
+template <class Value, class Combine>
+DEVICE Value across_warp(Value value, Combine combine) {
+#pragma unroll
+  for (int distance = 1; distance < 32; distance *= 2) value = combine(value, __shfl_xor_sync(kAllLanes, value, distance));
+  return value;
+}
+
 template <int kThreads, class Value, class Combine>
 DEVICE Value across_block(Value value, Combine combine) {
   __shared__ Value shares[kThreads / 32];
-#pragma unroll
-  for (int distance = 1; distance < 32; distance *= 2) value = combine(value, __shfl_xor_sync(kAllLanes, value, distance));
+  value = across_warp(value, combine);
   __syncthreads();  // An earlier call may still be reading the shares.
   if (lane_index() == 0) shares[threadIdx.x / 32] = value;
   __syncthreads();

@@ -2,24 +2,30 @@
 //
 // Macros: ACTIVATION; DERIVATIVE, whether to multiply by its slope in place of applying it; DROPOUT;
 // ALL_STEPS, whether dropout or a residual follows an activation, which in BERT they never do;
-// GATED; ROTARY, the head size if heads are rotated. Only Hopper's product has those two.
+// GATED; ROTARY, the head size if heads are rotated. FLOAT8, whether the operands are FP8, in which
+// case an activation's result is written in FP8 too. Only Hopper's product has those three.
 #pragma once
 #include "dropout.cuh"
+#include "float8.cuh"
 #include "gate.cuh"
 #include "rotary.cuh"
 
 // A gated product takes its weight's gate and up halves in turn, 64 columns of each, so that one warp has both.
 constexpr bool kInterleaved = GATED && !DERIVATIVE;
 constexpr int kInterleave = 64;
+constexpr bool kWritesFloat8 = FLOAT8 && ACTIVATION != kIdentity;
 
 struct Epilogue {
-  Element* out;
+  Element* out;            // may be null under kWritesFloat8
   Element* preactivation;  // read under DERIVATIVE; otherwise written, unless null
   const Element* residual;
   Dropout dropout;
   int rows, columns;       // under GATED, of one half
   const Element* turns;
   int rotated_columns;
+  const float2* input_scales;
+  const Float8Facts* weight_facts;
+  Float8Rows float8;
 
   static constexpr bool kLateSteps = ACTIVATION == kIdentity || ALL_STEPS;
 
@@ -59,6 +65,7 @@ struct Band {
   i64 offset;
   Chunk operands[kCount];
   Chunk seconds[kCount];  // where there are two operands: the ups beside the gates, or the sines beside the cosines
+  float lengths[kCount];  // of the FP8 input's rows
   int2 places[ChunkDropout<kCount>::kCalls];  // of the rows for which this lane draws
 
   static DEVICE int lane_row() { return lane_index() / kAcross; }
@@ -67,7 +74,7 @@ struct Band {
   // The top of a region of `rows` by `columns`, down which it can move.
   DEVICE Band(const Epilogue& e, int first_row, int first_column, int rows = kRows, int columns = kColumns)
       : row(first_row + lane_row()), column(e.out_column(first_column + lane_chunk() * kChunk)), offset(i64(row) * e.columns + column),
-        operands{}, seconds{}, places{} {
+        operands{}, seconds{}, lengths{}, places{} {
     const bool inside = lane_chunk() * kChunk < columns && column < e.columns;
     rows_left = inside ? min(rows, e.rows - first_row) - lane_row() : 0;
     start_loads(e);
@@ -94,6 +101,10 @@ struct Band {
       }
     } else if (DERIVATIVE || e.operand()) {
       load(e, e.operand(), operands);
+    }
+    if constexpr (kWritesFloat8) {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) lengths[i] = e.input_scales[min(row + i * kDown, e.rows - 1)].y;
     }
     if constexpr (DROPOUT) {
 #pragma unroll
@@ -187,12 +198,31 @@ struct Band {
     }
   }
 
+  // No warp sees a whole row of the result, so its scale comes from a bound. By Cauchy-Schwarz, a product is at
+  // most the two rows' lengths multiplied. An activation adds nothing to that, and a slope only 13%.
+  DEVICE void finish_in_float8(const Epilogue& e, const Chunk (&products)[kCount]) const {
+    const Float8Facts facts = *e.weight_facts;
+    Chunk chunks[kCount];
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      const Floats values = activated(products[i], i);
+      const float scale = scale_for(fmaf(lengths[i], facts.longest_row, DERIVATIVE ? 0.f : facts.largest_bias));
+      store_float8(e.float8.values + offset + i64(i * kDown) * e.columns, remaining(e, i), values, scale);
+      asm volatile("{.reg .pred p; setp.gt.s32 p, %2, 0; @p st.global.v2.f32 [%1], {%0, 0f00000000};}"
+                   ::"f"(scale), "l"(e.float8.scales + row + i * kDown), "r"(column == 0 ? remaining(e, i) : 0));
+      chunks[i] = narrow(values);
+    }
+    store(e, e.out, chunks, e.out);
+    if (!DERIVATIVE) store(e, e.preactivation, products, e.preactivation);
+  }
+
   // The whole warp calls this with the rounded products.
   DEVICE void finish(const Epilogue& e, const Chunk (&products)[kCount], u64 key) const {
     static_assert(!(GATED || ROTARY) || (kHalfPrecision && kAligned && !DROPOUT), "paired.py sees to it");
     if constexpr (ROTARY) finish_rotation(e, products);
     else if constexpr (kInterleaved) finish_gate(e, products);
     else if constexpr (GATED) finish_gate_gradient(e, products);
+    else if constexpr (kWritesFloat8) finish_in_float8(e, products);
     else finish_steps(e, products, key);
   }
 

@@ -25,6 +25,11 @@ struct alignas(16) Float8Facts {
   float scale, longest_row, largest_bias, unused;
 };
 
+struct Float8Rows {
+  u8* values;
+  float2* scales;  // of each row: its scale and its length
+};
+
 #ifdef DTYPE
 // Stores a chunk divided by `scale`, if `remaining` is positive.
 DEVICE void store_float8(u8* target, int remaining, const Floats& x, float scale) {

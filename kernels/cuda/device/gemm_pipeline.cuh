@@ -4,7 +4,8 @@
 
 // Each of `kGroups` consumer warpgroups owns 64 rows of a tile. The two blocks of a pair (`kPaired`) take
 // tiles one above the other, and each fetches half of the B operand for both.
-template <int kGroups, int kColumns, int kStages, bool kPaired, bool kADepthMajor, bool kBDepthMajor>
+// FP8 operands are fetched as if two elements were one, so a step is twice as deep.
+template <int kGroups, int kColumns, int kStages, bool kPaired, bool kADepthMajor, bool kBDepthMajor, bool kFloat8 = false>
 struct GemmPipeline {
   static constexpr int kRows = kGroups * kBox;
   static constexpr int kBlocks = kPaired ? 2 : 1;
@@ -89,7 +90,10 @@ struct GemmPipeline {
       await_stage();
       wgmma_begin();
 #pragma unroll
-      for (int k = 0; k < kBox / 16; ++k) wgmma(sums, first_a.further(boxes), first_b.further(boxes), k, step > 0 || k > 0);
+      for (int k = 0; k < kBox / 16; ++k) {
+        if constexpr (kFloat8) wgmma_float8(sums, first_a.further(boxes), first_b.further(boxes), k, step > 0 || k > 0);
+        else wgmma(sums, first_a.further(boxes), first_b.further(boxes), k, step > 0 || k > 0);
+      }
       wgmma_commit();
       const int done = previous;
       previous = cursor.stage;

@@ -88,6 +88,28 @@ DEVICE void wgmma(float (&d)[kCount], Operand<kA> a, Operand<kB> b, int step, bo
 #undef INPUTS
 }
 
+// The same in FP8, whose boxes are 128 deep. A step is 32 of those, and so as many bytes as before.
+template <int kCount>
+DEVICE void wgmma_float8(float (&d)[kCount], Operand<true> a, Operand<true> b, int step, bool add) {
+#define WGMMA_FLOAT8(N) "wgmma.mma_async.sync.aligned.m64n" #N "k32.f32.e4m3.e4m3 "
+#define INPUTS "l"(a.at(step)), "l"(b.at(step)), "r"(int(add))
+  if constexpr (kCount == 32) {
+    asm volatile("{.reg .pred add; setp.ne.b32 add, %34, 0;" WGMMA_FLOAT8(64) "{" NAMES_32 "}, %32, %33, add, 1, 1;}"
+                 : BIND_32(d, 0) : INPUTS);
+  } else if constexpr (kCount == 64) {
+    asm volatile("{.reg .pred add; setp.ne.b32 add, %66, 0;" WGMMA_FLOAT8(128) "{" NAMES_64 "}, %64, %65, add, 1, 1;}"
+                 : BIND_32(d, 0), BIND_32(d, 32) : INPUTS);
+  } else if constexpr (kCount == 96) {
+    asm volatile("{.reg .pred add; setp.ne.b32 add, %98, 0;" WGMMA_FLOAT8(192) "{" NAMES_96 "}, %96, %97, add, 1, 1;}"
+                 : BIND_32(d, 0), BIND_32(d, 32), BIND_32(d, 64) : INPUTS);
+  } else {
+    static_assert(kCount == 128, "N is 64, 128, 192 or 256");
+    asm volatile("{.reg .pred add; setp.ne.b32 add, %130, 0;" WGMMA_FLOAT8(256) "{" NAMES_128 "}, %128, %129, add, 1, 1;}"
+                 : BIND_32(d, 0), BIND_32(d, 32), BIND_32(d, 64), BIND_32(d, 96) : INPUTS);
+  }
+#undef INPUTS
+}
+
 // d (64 x N) += a (64 x 16) b (16 x N), where `a` is 64 x 64 packed accumulators.
 template <int kCount, bool kB>
 DEVICE void wgmma(float (&d)[kCount], const u32 (&a)[16], Operand<kB> b, int step) {

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from bert_parity.kernels.core.buffer import Buffer
 from bert_parity.kernels.core.epilogue import Epilogue
+from bert_parity.kernels.core.float8 import BESIDE_FLOAT8, Float8Matrix, Float8Rows
 from bert_parity.kernels.cuda.gemm import library, product_hopper
 from bert_parity.kernels.cuda.launch.arguments import (
     CHUNK,
@@ -13,6 +14,7 @@ from bert_parity.kernels.cuda.launch.arguments import (
     element_macros,
     epilogue_macros,
     pack_epilogue,
+    pack_float8,
 )
 from bert_parity.kernels.cuda.launch.compiler import Program, program
 from bert_parity.kernels.cuda.launch.runtime import Kernel, Queue
@@ -69,6 +71,32 @@ def product(
         return
     parameters = _PORTABLE(epilogue=packed, a=a.pointer, b=b.pointer, bias=address(bias), depth=depth)
     queue.launch(kernel, ceil_div(rows, PORTABLE_TILE) * ceil_div(columns, PORTABLE_TILE), parameters)
+
+
+def _in_pairs(x: Buffer) -> Buffer:
+    return Buffer(x.pointer, (x.shape[0], x.shape[1] // 2), "int16", x.owner, x.device)
+
+
+def float8_product(
+    queue: Queue,
+    a: Float8Rows,
+    b: Float8Matrix,
+    bias: Buffer | None,
+    epilogue: Epilogue,
+    *,
+    out: Buffer | None,
+    preactivation: Buffer | None,
+    float8: Float8Rows | None,
+) -> None:
+    shaped = float8.values if float8 else out
+    if shaped is None or shaped.size == 0:
+        return
+    packed = pack_epilogue(epilogue, shaped, preactivation)
+    packed.out, packed.float8 = address(out), pack_float8(float8)
+    packed.input_scales, packed.weight_facts = a.scales.pointer, b.facts.pointer
+    macros = element_macros(BESIDE_FLOAT8, aligned=True) | epilogue_macros(epilogue)
+    macros |= {"B_DEPTH_MAJOR": True, "FLOAT8": True}
+    product_hopper.launch(queue, macros, _in_pairs(a.values), _in_pairs(b.values), bias, packed)
 
 
 def _elementwise_kernel(out: Buffer, epilogue: Epilogue) -> Kernel:

@@ -31,7 +31,7 @@ struct Products {
 
 template <int kGroups, int kColumns, int kStages, bool kPaired>
 struct Product {
-  using Pipeline = GemmPipeline<kGroups, kColumns, kStages, kPaired, true, B_DEPTH_MAJOR>;
+  using Pipeline = GemmPipeline<kGroups, kColumns, kStages, kPaired, true, B_DEPTH_MAJOR, FLOAT8>;
   using Whole = Tile<kColumns>;
   // Staging turns the tensor cores' layout into whole chunks of rows. Each warp has its own, for half its rows.
   static constexpr int kWarpRows = 16, kStagedRows = 8, kPitch = 2 * kColumns + 16;
@@ -125,6 +125,12 @@ struct Product {
   DEVICE void consume_tile(Shape tile, int warp, float (&sums)[Shape::kWidth / 2], Backlog& backlog) {
     const int bias_column = tile.column + lane_index() * kChunk;
     const Chunk bias = load_chunk(p.bias + p.epilogue.weight_column(bias_column), p.bias ? p.epilogue.columns - Epilogue::out_column(bias_column) : 0);
+    float scales[3] = {};  // under FLOAT8: of this lane's two rows, and of the weight
+    if constexpr (FLOAT8) {
+      const int row = tile.row + warp * kWarpRows + lane_index() / 4, last = p.epilogue.rows - 1;
+      scales[0] = p.epilogue.input_scales[min(row, last)].x, scales[1] = p.epilogue.input_scales[min(row + 8, last)].x;
+      scales[2] = p.epilogue.weight_facts->scale;
+    }
     u32 first = 0, credit = 0;
     pipeline.multiply(sums, warp / 4, p.steps, [&] {
 #pragma unroll 1
@@ -136,13 +142,16 @@ struct Product {
     backlog.piece = Piece(p.epilogue, backlog.row, tile.column, kWarpRows, Shape::kWidth);
     asm volatile("" : "+l"(backlog.piece.offset), "+r"(backlog.piece.rows_left));  // computed by now
     p.epilogue.prefetch_operand<Shape::kWidth>(backlog.row, tile.column);
+    if constexpr (FLOAT8) pin(scales);  // so that the first step did not wait for them
+    const float factors[2] = {scales[0] * scales[2], scales[1] * scales[2]};
+    const auto biased = [&](int i, float bias) { return FLOAT8 ? fmaf(sums[i], factors[i / 2 % 2], bias) : sums[i] + bias; };
     u32 upper[Shape::kChunks];
     const auto round_with = [&](auto bias_of) {
       pipeline.drain(sums);
 #pragma unroll
       for (int j = 0; j < Shape::kChunks; ++j) {
-        upper[j] = pack(sums[4 * j] + bias_of(j).x, sums[4 * j + 1] + bias_of(j).y);
-        backlog.waiting[j] = pack(sums[4 * j + 2] + bias_of(j).x, sums[4 * j + 3] + bias_of(j).y);
+        upper[j] = pack(biased(4 * j, bias_of(j).x), biased(4 * j + 1, bias_of(j).y));
+        backlog.waiting[j] = pack(biased(4 * j + 2, bias_of(j).x), biased(4 * j + 3, bias_of(j).y));
       }
       stage<Shape>(upper);
     };

@@ -8,6 +8,7 @@ from ctypes import Structure
 from bert_parity.kernels.core.buffer import NUMPY_DTYPES, Buffer
 from bert_parity.kernels.core.dropout import Dropout, keep_scale, threshold
 from bert_parity.kernels.core.epilogue import ACTIVATIONS, Epilogue
+from bert_parity.kernels.core.float8 import Float8Rows
 from bert_parity.kernels.cuda.launch.structs import FLOAT, INT, POINTER, U32, U64, fields_of, struct
 
 CHUNK = 8
@@ -24,6 +25,7 @@ DROPOUT = struct(
     keep_rate=FLOAT,
     threshold_planes=U32 * 8,
 )
+FLOAT8_ROWS = struct("Float8Rows", values=POINTER, scales=POINTER)
 EPILOGUE = struct(
     "Epilogue",
     **fields_of(POINTER, "out", "preactivation", "residual"),
@@ -32,6 +34,8 @@ EPILOGUE = struct(
     columns=INT,
     turns=POINTER,
     rotated_columns=INT,
+    **fields_of(POINTER, "input_scales", "weight_facts"),
+    float8=FLOAT8_ROWS,
 )
 
 
@@ -69,6 +73,10 @@ def pack_dropout(dropout: Dropout | None) -> Structure:
     return packed
 
 
+def pack_float8(rows: Float8Rows | None) -> Structure:
+    return FLOAT8_ROWS(rows.values.pointer, rows.scales.pointer) if rows else FLOAT8_ROWS()
+
+
 def pack_epilogue(epilogue: Epilogue, out: Buffer, preactivation: Buffer | None = None) -> Structure:
     return EPILOGUE(
         out=out.pointer,
@@ -91,4 +99,5 @@ def epilogue_macros(epilogue: Epilogue) -> dict[str, int]:
         "ALL_STEPS": bool(activation and (epilogue.dropout or epilogue.residual)),
         "GATED": epilogue.gated,
         "ROTARY": epilogue.rotation.head_size if epilogue.rotation else 0,
+        "FLOAT8": False,
     }

@@ -1,8 +1,11 @@
 // Dropout-add-LayerNorm, forward and backward. A team of ROW_WARPS warps holds one row in registers.
 //
 // Macros: WIDTH; ROW_WARPS; THREADS, which is one team if that has several warps; BIAS, whether forward adds
-// one; SKIP, whether backward adds the gradient of a path around the norm.
+// one; SKIP, whether backward adds the gradient of a path around the norm; FLOAT8, whether the result that
+// a product reads next is written in FP8 too.
+#include "device/block.cuh"
 #include "device/dropout.cuh"
+#include "device/float8.cuh"
 
 constexpr int kTeam = 32 * ROW_WARPS, kTeams = THREADS / kTeam;
 constexpr int kChunks = ceil_div(WIDTH, kTeam * kChunk);
@@ -43,6 +46,30 @@ DEVICE float row_mean(float sum) {
   return sum / WIDTH;  // a true division, so that a constant row's mean is exact
 }
 
+template <class Combine>
+DEVICE float across_row(float value, Combine combine) {
+  return ROW_WARPS > 1 ? across_block<THREADS>(value, combine) : across_warp(value, combine);
+}
+
+// The team writes its row with the scale of the largest element. It starts from the rounded values, so that
+// it gives the same bits inside a norm as alone.
+DEVICE void store_float8_row(const Float8Rows& rows, i64 row, const Floats (&exact)[kChunks]) {
+  if constexpr (!FLOAT8) return;
+  Floats values[kChunks];
+  float largest = 0.f, squares = 0.f;
+#pragma unroll
+  for (int chunk = 0; chunk < kChunks; ++chunk) {
+    values[chunk] = widen(remaining_at(chunk) > 0 ? narrow(exact[chunk]) : Chunk{});
+#pragma unroll
+    for (int i = 0; i < kChunk; ++i) largest = fmaxf(largest, fabsf(values[chunk][i])), squares = fmaf(values[chunk][i], values[chunk][i], squares);
+  }
+  const float scale = scale_for(across_row(largest, [](float a, float b) { return fmaxf(a, b); }));
+  squares = across_row(squares, [](float a, float b) { return a + b; });
+#pragma unroll
+  for (int chunk = 0; chunk < kChunks; ++chunk) store_float8(rows.values + row * WIDTH + column_of(chunk), remaining_at(chunk), values[chunk], scale);
+  if (threadIdx.x % kTeam == 0) rows.scales[row] = {scale, sqrtf(squares)};
+}
+
 struct ForwardParameters {
   const Element *x, *residual, *gain, *bias;
   const int* real_rows;  // null: all
@@ -51,7 +78,21 @@ struct ForwardParameters {
   Dropout dropout;
   int rows;
   float eps;
+  Float8Rows float8;
 };
+
+#if FLOAT8
+// For the rows that no norm has written: a first layer's input.
+extern "C" __global__ void __launch_bounds__(THREADS) round_rows(const __grid_constant__ ForwardParameters p) {
+  await_earlier_kernels();
+  const int row = blockIdx.x * kTeams + threadIdx.x / kTeam;
+  if (row >= p.rows) return;
+  Floats values[kChunks];
+#pragma unroll
+  for (int chunk = 0; chunk < kChunks; ++chunk) values[chunk] = widen(load_own(p.x, row, chunk));
+  store_float8_row(p.float8, row, values);
+}
+#endif
 
 extern "C" __global__ void __launch_bounds__(THREADS) norm_forward(const __grid_constant__ ForwardParameters p) {
   await_earlier_kernels();
@@ -67,6 +108,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) norm_forward(const __grid_
   if (p.real_rows && row >= *p.real_rows) {
     clear_row(p.out, row);
     clear_row(p.summed, row);
+    store_float8_row(p.float8, row, {});
     if (threadIdx.x % kTeam == 0) p.statistics[row] = {};
     return;
   }
@@ -114,6 +156,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) norm_forward(const __grid_
     for (int i = 0; i < kChunk; ++i) values[chunk][i] = fmaf(values[chunk][i] * inverse, gain[i], bias[i]);
     store_own(p.out, row, chunk, narrow(values[chunk]));
   }
+  store_float8_row(p.float8, row, values);
 }
 
 struct BackwardParameters {
@@ -125,6 +168,7 @@ struct BackwardParameters {
   Dropout dropout;
   int rows, stride;
   const Element* d_skip;
+  Float8Rows float8;
 };
 
 struct BackwardRow {
@@ -208,18 +252,21 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) norm_backward(const __g
       }
       store_own(p.d_summed, row, chunk, narrow(scaled[chunk]));
     }
-    if (!p.d_x) continue;
-    const auto dropout = draw_row(p.dropout, key, place);
+    if (p.d_x) {
+      const auto dropout = draw_row(p.dropout, key, place);
 #pragma unroll
-    for (int chunk = 0; chunk < kChunks; ++chunk) {
+      for (int chunk = 0; chunk < kChunks; ++chunk) {
 #pragma unroll
-      for (int i = 0; i < kChunk; ++i) scaled[chunk][i] = dropout.keeps(chunk, i) ? scaled[chunk][i] * p.dropout.scale : 0.f;
-      store_own(p.d_x, row, chunk, narrow(scaled[chunk]));
+        for (int i = 0; i < kChunk; ++i) scaled[chunk][i] = dropout.keeps(chunk, i) ? scaled[chunk][i] * p.dropout.scale : 0.f;
+        store_own(p.d_x, row, chunk, narrow(scaled[chunk]));
+      }
     }
+    store_float8_row(p.float8, row, scaled);
   }
   for (; row < p.rows; row += stride) {
     clear_row(p.d_summed, row);
     clear_row(p.d_x, row);
+    store_float8_row(p.float8, row, {});
   }
   store_partials(p.gain_partials + i64(blockIdx.x) * p.stride, d_gain);
   store_partials(p.bias_partials + i64(blockIdx.x) * p.stride, d_bias);

@@ -6,14 +6,17 @@ import functools
 
 from bert_parity.kernels.core.buffer import Buffer
 from bert_parity.kernels.core.dropout import Dropout
+from bert_parity.kernels.core.float8 import Float8Rows
 from bert_parity.kernels.core.sequences import Sequences, bucket
 from bert_parity.kernels.cuda.launch.arguments import (
     CHUNK,
     DROPOUT,
+    FLOAT8_ROWS,
     address,
     ceil_div,
     element_macros,
     pack_dropout,
+    pack_float8,
 )
 from bert_parity.kernels.cuda.launch.compiler import program
 from bert_parity.kernels.cuda.launch.runtime import Kernel, Queue
@@ -36,6 +39,7 @@ _FORWARD = struct(
     dropout=DROPOUT,
     rows=INT,
     eps=FLOAT,
+    float8=FLOAT8_ROWS,
 )
 _BACKWARD = struct(
     "BackwardParameters",
@@ -45,15 +49,18 @@ _BACKWARD = struct(
     rows=INT,
     stride=INT,
     d_skip=POINTER,
+    float8=FLOAT8_ROWS,
 )
 
 
 @functools.cache
-def _kernel(entry: str, dtype: str, width: int, bias: bool = True, skip: bool = False) -> tuple[Kernel, int]:
+def _kernel(
+    entry: str, dtype: str, width: int, bias: bool = True, skip: bool = False, float8: bool = False
+) -> tuple[Kernel, int]:
     """The kernel, and how many rows a block works on at once."""
     warps = ceil_div(width, _WARP_WIDTH)
     threads = _THREADS if warps == 1 else 32 * warps
-    macros = element_macros(dtype, width % CHUNK == 0) | {"BIAS": bias, "SKIP": skip}
+    macros = element_macros(dtype, width % CHUNK == 0) | {"BIAS": bias, "SKIP": skip, "FLOAT8": float8}
     source = program("norm", _FORWARD, _BACKWARD, WIDTH=width, ROW_WARPS=warps, THREADS=threads, **macros)
     return Kernel(source, entry, threads, starts_early=True), threads // (32 * warps)
 
@@ -75,9 +82,10 @@ def forward(
     out: Buffer,
     summed: Buffer | None,
     statistics: Buffer,
+    float8: Float8Rows | None,
 ) -> None:
     rows, width = x.shape
-    kernel, teams = _kernel("norm_forward", x.dtype, width, bias=bias is not None)
+    kernel, teams = _kernel("norm_forward", x.dtype, width, bias=bias is not None, float8=bool(float8))
     parameters = _FORWARD(
         x=x.pointer,
         residual=address(residual),
@@ -90,8 +98,15 @@ def forward(
         dropout=pack_dropout(dropout),
         rows=rows,
         eps=eps,
+        float8=pack_float8(float8),
     )
     queue.launch(kernel, ceil_div(rows, teams), parameters)
+
+
+def round_rows(queue: Queue, x: Buffer, *, float8: Float8Rows) -> None:
+    rows, width = x.shape
+    kernel, teams = _kernel("round_rows", x.dtype, width, float8=True)
+    queue.launch(kernel, ceil_div(rows, teams), _FORWARD(x=x.pointer, rows=rows, float8=pack_float8(float8)))
 
 
 def backward(
@@ -108,9 +123,12 @@ def backward(
     d_x: Buffer | None,
     d_gain: Buffer,
     d_bias: Buffer,
+    float8: Float8Rows | None,
 ) -> None:
     rows, width = summed.shape
-    kernel, teams = _kernel("norm_backward", summed.dtype, width, skip=d_skip is not None)
+    kernel, teams = _kernel(
+        "norm_backward", summed.dtype, width, skip=d_skip is not None, float8=bool(float8)
+    )
     resident = queue.card.processors * (_BACKWARD_THREADS_PER_PROCESSOR // kernel.threads)
     blocks = min(ceil_div(bucket(rows), teams), resident)
     gain_sums, bias_sums = partials_for(queue, d_gain, blocks), partials_for(queue, d_bias, blocks)
@@ -128,6 +146,7 @@ def backward(
         rows=rows,
         stride=gain_sums.shape[1],
         d_skip=address(d_skip),
+        float8=pack_float8(float8),
     )
     queue.launch(kernel, blocks, parameters)
     add_partials(queue, (gain_sums, d_gain), (bias_sums, d_bias))

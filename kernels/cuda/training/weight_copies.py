@@ -40,8 +40,8 @@ def pack_weight(copy: WeightCopy) -> Structure:
     return WEIGHT_COPY(
         master=master.pointer,
         rounded=address(copy.rounded),
-        float8=address(copy.float8 and copy.float8.values),
-        transposed=address(copy.transposed and copy.transposed.values),
+        float8=copy.float8.values.pointer if copy.float8 else 0,
+        transposed=copy.transposed.values.pointer if copy.transposed else 0,
         records=address(copy.records) + 4 * RECORD_WORDS * copy.first_record,
         size=master.size,
         columns=master.shape[1] if square else TILE,
@@ -55,8 +55,8 @@ def _job(copy: WeightCopy, kept: bool) -> Structure:
     job = _JOB(weight=pack_weight(copy), kept=kept)
     if copy.has_float8 and copy.records:
         job.sharing, job.sharing_count = copy.records.pointer, copy.records.shape[0]
-        job.facts = address(copy.float8 and copy.float8.facts)
-        job.transposed_facts = address(copy.transposed and copy.transposed.facts)
+        job.facts = copy.float8.facts.pointer if copy.float8 else 0
+        job.transposed_facts = copy.transposed.facts.pointer if copy.transposed else 0
         job.blocks = min(job.weight.tiles, _MOST_SCALING_BLOCKS)
     if bias := copy.bias:
         job.bias, job.bias_size, job.bias_dtype = bias.pointer, bias.size, DTYPE_CODES[bias.dtype]

@@ -40,7 +40,7 @@ def assert_same_weights(model, source):
 
 
 @pytest.mark.parametrize("dead", [False, True])
-@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16", "float8"])
 def test_a_run_has_pytorch_s_bits(build, make_batch, make_lamb, monkeypatch, device, dtype, dead):
     if dead:
         monkeypatch.setattr(health, "kernel_problem", lambda: "dead")

@@ -59,6 +59,17 @@ def test_the_loss_and_every_gradient(build, make_batch, close, dtype):
             close(ours.grad, theirs.grad, dtype)
 
 
+def test_float8_errs_by_its_rounding(build, make_batch):
+    model, batch = build("float8", initializer_range=0.05), make_batch(0)
+    stock = stock_twin(model)
+    loss, expected = model(*batch)[0], stock_output(stock, batch).loss
+    assert loss.item() == pytest.approx(expected.item(), rel=2**-7)
+    torch.autograd.backward([loss, expected])
+    for (name, ours), theirs in zip(model.named_parameters(), stock.parameters(), strict=True):
+        if ours.ndim == 2:  # E4M3's rounding is 2**-4 at most.
+            assert (ours.grad.cpu() - theirs.grad).norm() < 2 * 2**-4 * theirs.grad.norm(), name
+
+
 def test_accuracy_counts_the_right_predictions(build, make_batch):
     model, batch = build(), make_batch(0)
     predictions = stock_output(stock_twin(model), batch).prediction_logits.argmax(-1).numpy()
@@ -94,7 +105,7 @@ def test_training_follows_a_plain_float64_lamb(build, make_batch, make_lamb, clo
             assert (ours.cpu() - theirs).norm() < 1e-4 * theirs.norm(), name
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float8"])
 def test_a_saved_run_goes_on_with_the_same_bits(build, make_batch, make_lamb, dtype):
     def start():
         model = build(dtype, hidden_dropout_prob=0.1, attention_probs_dropout_prob=0.1)
@@ -122,8 +133,9 @@ def test_a_saved_run_goes_on_with_the_same_bits(build, make_batch, make_lamb, dt
     assert 2 < steps < 10 if dtype == "float16" else steps == 10  # The first ones overflow.
 
 
-def test_weights_changed_behind_its_back_are_used(build, make_batch, make_lamb):
-    model, batch = build("bfloat16"), make_batch(0)
+@pytest.mark.parametrize("dtype", ["bfloat16", "float8"])
+def test_weights_changed_behind_its_back_are_used(build, make_batch, make_lamb, dtype):
+    model, batch = build(dtype), make_batch(0)
     gradients_of(model, batch)
     make_lamb(model).step()
     model.bert.encoder.layer[1].attention.self.key.weight.data[5, 5] += 1
@@ -142,8 +154,9 @@ def test_a_step_between_forward_and_backward_is_noticed(build, make_batch, make_
         loss.backward()
 
 
-def test_dropout_checkpointing_and_frozen_weights(build, make_batch):
-    model, batch = build("bfloat16", hidden_dropout_prob=0.2), make_batch(0)
+@pytest.mark.parametrize("dtype", ["bfloat16", "float8"])
+def test_dropout_checkpointing_and_frozen_weights(build, make_batch, dtype):
+    model, batch = build(dtype, hidden_dropout_prob=0.2), make_batch(0)
     expected = gradients_of(model, batch, dropout_key=1)
     assert gradients_of(model, batch, dropout_key=1, checkpoint_activations=True) == expected
     assert gradients_of(model, batch) != gradients_of(model, batch)
