@@ -85,7 +85,8 @@ def _reads_padding(reads: Reads, mask: torch.Tensor | None) -> bool:
 def _dtypes(whole: WholeModel, words: torch.Tensor) -> Dtypes:
     usual = BRIDGE.compute_dtype(words)
     layers = usual if whole.compute_dtype is None else compute_dtype_for(whole.compute_dtype, words)
-    return Dtypes(layers, output_dtype(words), usual)
+    # On a CPU, norms keep the dtype that autocast gave the projection.
+    return Dtypes(layers, usual if whole.projection and words.is_cpu else output_dtype(words), usual)
 
 
 def run_whole(whole: WholeModel, memory: Memory, arguments: dict[str, Any], reads: Reads) -> Any:

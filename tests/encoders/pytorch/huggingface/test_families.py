@@ -138,6 +138,29 @@ def test_checkpointing_changes_no_bit_under_dropout(stock_model, ids, family):
     assert all(map(torch.equal, *results))
 
 
+@pytest.mark.parametrize("family", OWN_STACKS)
+def test_lora_with_a_tracked_input(twins, agree, notices, family):
+    peft = pytest.importorskip("peft")
+    models = twins(family)
+    for model in models:
+        torch.manual_seed(0)
+        peft.get_peft_model(model, peft.LoraConfig(r=4, init_lora_weights=False, target_modules="all-linear"))
+    assert set(agree(*models, HOLES)) == {12}
+    for model in models:
+        model.enable_input_require_grads()
+    assert set(agree(*models, HOLES)) == {12} and not notices()
+
+
+@pytest.mark.parametrize("family", ["DistilBert", "ModernBert", "NomicBert"])
+def test_a_flattened_batch_under_flash_attention(twins, ids, close, family):
+    stock, fused = twins(family)
+    fused.config._attn_implementation_internal = "flash_attention_2"  # which need not be installed
+    samples = [{"input_ids": row[real == 1].tolist()} for row, real in zip(ids, RIGHT, strict=True)]
+    batch = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True)(samples)
+    del batch["labels"]
+    close(fused(**batch)[0][0], stock(ids, RIGHT)[0][RIGHT == 1])
+
+
 def set_at(path, value):
     parent, _, name = path.rpartition(".")
     return lambda model: setattr(model.get_submodule(parent), name, copy.deepcopy(value))
