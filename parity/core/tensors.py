@@ -21,6 +21,7 @@ INITIAL = "initial"  # What the parameters that got no gradient held before load
 # A quantised model's other runs have its rounding taken out. In these it is as it ships.
 ROUNDED = "rounded"  # The whole model.
 ROUNDED_ALONE = "rounded-alone"  # Each layer alone.
+ROUNDED_REPADDED = "rounded-repadded"  # The whole model, with words in place of the trailing padding.
 ROUNDED_WEIGHTS = "rounded-weights"  # The values that its integer parameters stand for.
 SURVEY = "survey"  # A batch on which a model's other outputs are identified.
 PADDED = "padded"  # The same sequences with other padding on their right.

@@ -36,8 +36,8 @@ def explain(result: TargetResult, account: Account, placer: Placer, survey: Surv
         result.findings = list(_wrong_weights(result, account, survey, trace))
         result.module = account.shared[key.name][0].rpartition(".")[0]
         return
-    if seen.case == ROUNDED:
-        result.findings = [rounding_finding(key)]
+    if rounding := rounding_finding([seen]):
+        result.findings = [rounding]
         return
     wrong = {item.key.name: item for item in _failures(result) if item.key.direction == BACKWARD}
     if _changed_input(seen):

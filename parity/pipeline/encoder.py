@@ -27,7 +27,7 @@ from bert_parity.parity.core.results import (
 )
 from bert_parity.parity.core.settings import Settings
 from bert_parity.parity.core.sizes import disk_needed, oracle_module, require_disk
-from bert_parity.parity.core.tensors import CHAIN, FORWARD, ROUNDED, ROUNDED_ALONE, Key
+from bert_parity.parity.core.tensors import CHAIN, FORWARD, Key
 from bert_parity.parity.core.trace import Header, Tensors
 from bert_parity.parity.diagnosis.diagnose import diagnose
 from bert_parity.parity.diagnosis.returned import WRONG_POOLING, explain_returned
@@ -249,8 +249,8 @@ class EncoderWorkload(Workload[FixtureSummary]):
         self, oracle: Oracle, trace: Tensors, judgement: Judgement, model: Tensors | None
     ) -> list[Finding]:
         """`model` is the reference's trace of the same batch."""
-        if judgement.failures and (first := judgement.failures[0]).case in (ROUNDED, ROUNDED_ALONE):
-            return [shipped.rounding_finding(first.key)]
+        if rounding := shipped.rounding_finding(judgement.failures):
+            return [rounding]
         inner = replace(
             judgement, comparisons=[c for c in judgement.comparisons if not c.key.is_other_output]
         )

@@ -11,11 +11,12 @@ from bert_parity.fixtures.model.precision import PRECISIONS, Precision
 from bert_parity.fixtures.scenarios.batches import embedded, rearranged, with_tokens
 from bert_parity.fixtures.scenarios.fixture import Fixture
 from bert_parity.parity.core.arrays import download
+from bert_parity.parity.core.comparison import Comparison
 from bert_parity.parity.core.landmarks import TOLERANCE, sample_rows
 from bert_parity.parity.core.results import Finding
 from bert_parity.parity.core.settings import Settings
 from bert_parity.parity.core.sizes import default_timeout
-from bert_parity.parity.core.tensors import CHAIN, FORWARD, Key
+from bert_parity.parity.core.tensors import CHAIN, FORWARD, ROUNDED, ROUNDED_ALONE, ROUNDED_REPADDED, Key
 from bert_parity.parity.core.trace import Header
 from bert_parity.parity.pipeline.stages import Started
 from bert_parity.parity.runners.pool import Pool
@@ -92,7 +93,15 @@ def landmarks(references: Iterable[Reference], precision: Precision) -> Iterator
     yield TOLERANCE, np.array([tolerance])
 
 
-def rounding_finding(key: Key) -> Finding:
+def rounding_finding(failures: Sequence[Comparison]) -> Finding | None:
     """For a quantised model that is right until it rounds."""
+    cases = {item.case for item in failures}
+    if not cases & {ROUNDED, ROUNDED_ALONE, ROUNDED_REPADDED}:
+        return None
     detail = "It is right with its rounding taken out, but loses more by rounding than its scheme explains"
-    return Finding(key, None, detail, "Calibrate its scales again, and leave the attention mask unquantised")
+    if ROUNDED_REPADDED in cases:
+        detail = "It is right with its rounding taken out, but with it the padding reaches the real tokens"
+    remedy = (
+        "Calibrate its scales again, and do not quantise the attention mask or the scores that it is added to"
+    )
+    return Finding(failures[0].key, None, detail, remedy)

@@ -34,6 +34,7 @@ from bert_parity.parity.core.tensors import (
     QKV,
     ROUNDED,
     ROUNDED_ALONE,
+    ROUNDED_REPADDED,
     SEGMENTED,
     STIRRED,
     UNTYPED,
@@ -63,6 +64,7 @@ _RUNS = {
     OWN: "on the check's own batch",
     STIRRED: "with noise added to the weights",
     ROUNDED: "in the whole stack, with its rounding",
+    ROUNDED_REPADDED: "with its rounding, when words fill the padding",
     ROUNDED_ALONE: "with the layer run alone, with its rounding",
 }
 _MOST_SPELLED = 32  # Entries of a mask.

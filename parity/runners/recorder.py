@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from dataclasses import asdict, replace
 
+from bert_parity.fixtures.scenarios.batches import with_words_as_padding
 from bert_parity.fixtures.scenarios.call import PLAIN
 from bert_parity.fixtures.scenarios.fixture import Fixture
 from bert_parity.fixtures.scenarios.scenario import Scenario
@@ -15,6 +16,7 @@ from bert_parity.parity.core.tensors import (
     PROBE,
     ROUNDED,
     ROUNDED_ALONE,
+    ROUNDED_REPADDED,
     ROUNDED_WEIGHTS,
     Key,
 )
@@ -107,6 +109,9 @@ def _record_rounded(runner: Runner, chain: Run) -> None:
     with runner.rounding():
         runner.run(replace(chain, case=ROUNDED))
         _run_each_layer(runner, chain, ROUNDED_ALONE)
+        repadded = Scenario(ROUNDED_REPADDED, with_words_as_padding(chain.fixture), observed=False)
+        if runner.quantisation and runner.quantisation.static and runner.takes(repadded):
+            runner.run(Run(chain.job, repadded, chain.writer, ROUNDED_REPADDED))
 
 
 def _output_again(runner: Runner, chain: Run) -> bytes:

@@ -20,6 +20,7 @@ from bert_parity.parity.core.tensors import (
     ISOLATED,
     ROUNDED,
     ROUNDED_ALONE,
+    ROUNDED_REPADDED,
     ROUNDED_WEIGHTS,
     Key,
 )
@@ -28,6 +29,10 @@ from bert_parity.parity.oracle.model import Oracle
 from bert_parity.parity.oracle.quantised import quantised_layer
 from bert_parity.parity.verdict.allowance import expect
 from bert_parity.parity.verdict.judge import Judgement
+
+# With calibrated ranges the padding has no part in any result, unless a range cuts off the mask. What it may
+# change, as a share of what rounding does, leaves room for a value that rounds the other way.
+_LEAK = 1 / 16
 
 
 class QuantisedTrace:
@@ -43,7 +48,11 @@ class QuantisedTrace:
             key = Key(layer, FORWARD, "output")
             if self._has(key, ISOLATED, ROUNDED_ALONE) and (x := self._input(layer)) is not None:
                 self._compare(judgement, key, ISOLATED, ROUNDED_ALONE, *self._layer_runs(layer, x))
-        self._compare(judgement, self._last, CHAIN, ROUNDED, *self._stack_runs())
+        exact, honest = self._stack_runs()
+        self._compare(judgement, self._last, CHAIN, ROUNDED, exact, honest)
+        if self._has(self._last, ROUNDED_REPADDED):
+            nearly = exact + _LEAK * (honest - exact)
+            self._compare(judgement, self._last, ROUNDED, ROUNDED_REPADDED, exact, nearly)
         return self._cost()
 
     def _cost(self) -> RoundingCost:
@@ -68,11 +77,12 @@ class QuantisedTrace:
         )
 
     def _compare(
-        self, judgement: Judgement, key: Key, unrounded: str, case: str, exact: np.ndarray, honest: np.ndarray
+        self, judgement: Judgement, key: Key, base: str, case: str, exact: np.ndarray, honest: np.ndarray
     ) -> None:
-        value, actual = (self._trace.read(name, key).astype(np.float64) for name in (unrounded, case))
+        """The run `case` may be as far from the run `base` as `honest`'s error allows."""
+        value, actual = (self._trace.read(name, key).astype(np.float64) for name in (base, case))
         expected = replace(expect(exact, honest, self._oracle.precision), value=value)
-        if self._scheme.everywhere:  # A calibrated range may cut off an outlier, at any cost to that element.
+        if self._scheme.static:  # A calibrated range may cut off an outlier, at any cost to that element.
             whole = (expected.allowance.rms or 0.0) * math.sqrt(value.size)
             expected = replace(expected, allowance=replace(expected.allowance, atol=whole))
         judgement.add(expected.compare(case, key, actual), actual, expected)

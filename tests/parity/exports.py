@@ -40,7 +40,7 @@ def without_mask(layer):
 FAULTS = {
     "attention-scale": lambda layer: setattr(layer.attention.self, "scaling", 1 / 8),
     "gelu-variant": lambda layer: setattr(layer.intermediate, "intermediate_act_fn", torch.nn.GELU("tanh")),
-    "layernorm-eps": lambda layer: setattr(layer.output.LayerNorm, "eps", 1e-3),
+    "layernorm-eps": lambda layer: setattr(layer.output.LayerNorm, "eps", 1e-7),
     "bias-missing": lambda layer: layer.intermediate.dense.bias.data.zero_(),
     "weight-transposed": transposed,
     "mask-ignored": without_mask,
@@ -102,7 +102,7 @@ def dynamic_int8(source, path, **options):
     return path
 
 
-def static_int8(source, path, **options):
+def static_int8(source, path, op_types_to_quantize=("MatMul", "Gather"), **options):
     from onnxruntime import quantization
 
     class Batches(quantization.CalibrationDataReader):
@@ -114,7 +114,9 @@ def static_int8(source, path, **options):
                 ids = self.random.integers(1, CONFIG["vocab_size"], (4, length))
                 return dict(zip(NAMES, (ids, np.ones_like(ids), ids % 2), strict=True))
 
-    quantization.quantize_static(source, path, Batches(), **options)
+    quantization.quantize_static(
+        source, path, Batches(), op_types_to_quantize=op_types_to_quantize, **options
+    )
     return path
 
 
@@ -127,3 +129,16 @@ def with_constant_changed(source, path, name, change):
     tensor.CopyFrom(onnx.numpy_helper.from_array(np.asarray(change(array), array.dtype), name))
     onnx.save(model, path)
     return path
+
+
+class Sentences(torch.nn.Module):
+    """Returns only the mean over the tokens, with the padding left out or not."""
+
+    def __init__(self, model, masked):
+        super().__init__()
+        self.model, self.masked = model, masked
+
+    def forward(self, **inputs):
+        hidden, mask = self.model(**inputs)[0], inputs["attention_mask"][..., None]
+        mean = (hidden * mask).sum(1) / mask.sum(1).clamp(min=1) if self.masked else hidden.mean(1)
+        return transformers.modeling_outputs.BaseModelOutput(mean)

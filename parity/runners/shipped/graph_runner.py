@@ -88,11 +88,13 @@ class GraphRunner(ShippedRunner):
             raise outputs.no_hidden_states(results, self._fixture)
 
     def record_weights(self, chain: Run) -> None:
-        parameters = inside.parameters_of(self._fixture, self._has_pooler)
+        parameters = inside.parameters_of(self._fixture, bool(self._pooler))
         if IDS not in self._arguments.inputs:
             parameters = {key: array for key, array in parameters.items() if key.in_encoder}
         self._not_checked += inside.record_weights(self._graph, self._layout, chain, parameters)
         self._record_two_segments(chain)
+        if not inside.record_probe(self._graph, self._layout, chain, self._own_arrays(self._arguments)):
+            super().record_weights(chain)
 
     def describe(self, header: Header) -> None:
         super().describe(header)
@@ -122,15 +124,13 @@ class GraphRunner(ShippedRunner):
         holders = {part.constant for part in parts}
         return {name for name, tensor in graph.outputs.items() if holders & ancestors(graph.reads, [tensor])}
 
-    def _record_inside(self, run: Run, results: Arrays) -> list[str]:
+    def _record_inside(self, run: Run, results: Arrays) -> None:
         # A quantised step that is watched cannot be fused, and so would not run as it does for a user.
         layout = self._layout if self._graph is self._unrounded else replace(self._layout, inner={})
         arrays = self._arguments.arrays(run.fixture, run.job)
         embedded = inside.record_tensors(self._graph, layout, run, arrays)
         if embedded is not None and IDS in self._arguments.inputs and run.feeds is None:
             run.put(EMBEDDED, embedded)
-        edges = {place.tensor for place in layout.edges}
-        return [name for name in results if self._graph.outputs.get(name) in edges]
 
     def _record_two_segments(self, chain: Run) -> None:
         """Text has one token type, which leaves the rest of that table unused."""

@@ -7,7 +7,8 @@ import numpy as np
 
 from bert_parity.fixtures.core.errors import some_of
 from bert_parity.fixtures.scenarios.fixture import Fixture
-from bert_parity.parity.core.tensors import CHAIN, EMBEDDINGS, FORWARD, ROUNDED, WEIGHTS, Key
+from bert_parity.parity.core.probes import probe_fixture
+from bert_parity.parity.core.tensors import CHAIN, EMBEDDINGS, FORWARD, PROBE, ROUNDED, WEIGHTS, Key
 from bert_parity.parity.core.trace import PADDING, Trace
 from bert_parity.parity.runners.run import Run
 from bert_parity.parity.runners.shipped import stored
@@ -48,6 +49,28 @@ def record_tensors(graph: Graph, layout: Layout, run: Run, arrays: Arrays) -> np
     for key, place in inner.items():
         run.put(key, place.rows(found[place.tensor]))
     return edges[0].rows(found[edges[0].tensor])
+
+
+def record_probe(graph: Graph, layout: Layout, chain: Run, arrays: Arrays) -> bool:
+    """The run in which each norm's eps matters. False if the graph's weights cannot be scaled for it."""
+    fixture, precision, edges = chain.fixture, chain.job.settings.precision, layout.edges
+    probe = probe_fixture(fixture, precision)
+    pairs = [(array, probe.weights[name]) for name, array in fixture.weights.items()]
+    if (
+        len(edges) <= chain.depth
+        or (constants := stored.exchanged(graph.constants, pairs, precision)) is None
+    ):
+        return False
+    # The probe has only the first sequences, and the layout is of the whole batch.
+    hidden, tokens = np.resize(probe.hidden_states, fixture.hidden_states.shape), int(probe.mask.sum())
+    places = {Key(layer, FORWARD, "output"): edge for layer, edge in enumerate(edges[1:])} | dict(
+        layout.inner
+    )
+    wanted = dict.fromkeys(place.tensor for place in places.values())
+    found = graph.tensors(arrays, list(wanted), edges[0].filled(precision.store(hidden)) | constants)
+    for key, place in places.items():
+        chain.writer.write(PROBE, key, place.rows(found[place.tensor])[:tokens])
+    return True
 
 
 def names_in_graph(layout: Layout, fixture: Fixture) -> dict[str, str]:

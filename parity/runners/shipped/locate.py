@@ -170,6 +170,10 @@ class Search:
             # A stray step may still lie between it and the layer.
             following = self._later(forks, candidates[0].place.tensor)[:1]
             candidates = [candidates[0], *(item for item in candidates if item.place.tensor in following)]
+        elif start and forks:
+            # Failing proof, the layers that are left are taken to have equally many blocks.
+            blocks, spare = divmod(len(forks), self._depth - layer + 1)
+            candidates.sort(key=lambda item: bool(spare) or item.place.tensor != forks[blocks - 1])
         nearest = None
         for candidate in candidates:
             after = self._after(

@@ -1,5 +1,6 @@
 """ONNX files, through ONNX Runtime on the CPU."""
 
+import contextlib
 import copy
 import graphlib
 from collections.abc import Collection, Iterator, Sequence
@@ -25,16 +26,9 @@ def load(path: Path) -> Graph:
     if not model.graph.node:
         raise ValueError("it holds no graph")
     _require_external_data(model, path)
-    try:
-        session = _session(str(path), optimised=True)
-    except Exception as error:
-        raise InputError(
-            f"{path}: ONNX Runtime {onnxruntime.__version__} cannot load it ({first_line(error)}). "
-            "Export it again, for the CPU and with an opset that this version has."
-        ) from error
     if model.functions:
         model = onnx.inliner.inline_local_functions(model)
-    return _File(model, session, path)
+    return _File(model, path)
 
 
 class _Steps(Graph):
@@ -61,6 +55,8 @@ class _Steps(Graph):
         return self._computed(arrays, list(self.outputs), {})
 
     def tensors(self, arrays: Arrays, wanted: Collection[str], fed: Arrays) -> dict[str, np.ndarray]:
+        # In a graph without rounding, a quantised constant still counts steps.
+        fed = {name: array / self.steps[name] if name in self.steps else array for name, array in fed.items()}
         return {name: array for name, array in self._computed(arrays, wanted, fed).items() if is_real(array)}
 
     def _computed(self, arrays: Arrays, wanted: Collection[str], fed: Arrays) -> dict[str, np.ndarray]:
@@ -69,12 +65,12 @@ class _Steps(Graph):
         stored = {name: array for name, array in self._stored.items() if name in read}
         # As inputs the weights are not copied, so a session opens at once. Only constants are fused, though.
         weights = {} if self._optimised else {name: item for name, item in stored.items() if item.ndim > 1}
-        given = {name: array for name, array in {**arrays, **fed, **weights}.items() if name in read}
+        given = {name: array for name, array in {**arrays, **weights, **fed}.items() if name in read}
         if not self._last or self._last[0] != (tuple(wanted), tuple(fed)):
             graph = helper.make_graph(
                 [_renamed(node, fed) for node in self._nodes if needed.intersection(node.output)],
                 "part",
-                [_declared(name, array) for name, array in given.items()],
+                [_declared(name, array, name in stored) for name, array in given.items()],
                 [onnx.ValueInfoProto(name=name + _COMPUTED * (name in fed)) for name in wanted],
                 [numpy_helper.from_array(array, name) for name, array in stored.items() if name not in given],
             )
@@ -86,7 +82,7 @@ class _Steps(Graph):
 
 
 class _File(_Steps):
-    def __init__(self, model: onnx.ModelProto, session: onnxruntime.InferenceSession, path: Path) -> None:
+    def __init__(self, model: onnx.ModelProto, path: Path) -> None:
         folder, nodes = str(path.parent), []
         stored = {item.name: numpy_helper.to_array(item, folder) for item in model.graph.initializer}
         for node in model.graph.node:
@@ -97,10 +93,17 @@ class _File(_Steps):
         ends = helper.make_graph([], "", model.graph.input, model.graph.output)
         frame = helper.make_model(ends, opset_imports=model.opset_import, ir_version=model.ir_version)
         super().__init__(frame, _in_running_order(nodes), stored)
-        self._session, self._unrounded = session, Unrounded(self._nodes, stored, path)
+        self._unrounded = Unrounded(self._nodes, stored, path)
         self.quantisation, self.steps = self._unrounded.quantisation, self._unrounded.steps
         self.constants = stored | self._unrounded.values
         self._optimised = self.quantisation is not None
+        try:
+            self._session = _session(str(path), optimised=True)
+        except Exception as error:
+            raise InputError(
+                f"{path}: ONNX Runtime {onnxruntime.__version__} cannot load it ({first_line(error)}). "
+                "Export it again, for the CPU and with an opset that this version has."
+            ) from error
 
     def run(self, arrays: Arrays) -> dict[str, np.ndarray]:
         return dict(zip(self.outputs, self._session.run(list(self.outputs), dict(arrays)), strict=True))
@@ -109,17 +112,25 @@ class _File(_Steps):
         unrounded = self._unrounded
         graph = _Steps(self._model, unrounded.nodes, {**self._stored, **unrounded.in_steps(constants)})
         graph.constants, graph.private = {**self.constants, **constants}, unrounded.private
+        graph.steps = self.steps
         return graph
 
 
 def _session(model: str | bytes, optimised: bool) -> onnxruntime.InferenceSession:
+    # Without VNNI, x86 sums pairs of int8 products in 16 bits. The verdict is on the file, not on this CPU.
+    # The rewrite that avoids this cannot load some QDQ graphs, which then run as they are.
+    with contextlib.suppress(Exception):
+        return _opened(model, optimised, wide_sums=True)
+    return _opened(model, optimised, wide_sums=False)
+
+
+def _opened(model: str | bytes, optimised: bool, wide_sums: bool) -> onnxruntime.InferenceSession:
     options, levels = onnxruntime.SessionOptions(), onnxruntime.GraphOptimizationLevel
     options.graph_optimization_level = levels.ORT_ENABLE_ALL if optimised else levels.ORT_DISABLE_ALL
     options.log_severity_level = 4  # Errors arrive as exceptions.
     options.enable_cpu_mem_arena = False
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # The oracle needs the cores.
-    # Without VNNI, x86 sums pairs of int8 products in 16 bits. The verdict is on the file, not on this CPU.
-    options.add_session_config_entry("session.x64quantprecision", "1")
+    options.add_session_config_entry("session.x64quantprecision", str(int(wide_sums)))
     return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
 
 
@@ -143,10 +154,9 @@ def _input(value: onnx.ValueInfoProto) -> Input:
     return Input(value.name, dtype, shape if kind.HasField("shape") else None)
 
 
-def _declared(name: str, array: np.ndarray) -> onnx.ValueInfoProto:
-    return helper.make_tensor_value_info(
-        name, helper.np_dtype_to_tensor_dtype(array.dtype), [None] * array.ndim
-    )
+def _declared(name: str, array: np.ndarray, fixed: bool) -> onnx.ValueInfoProto:
+    shape = array.shape if fixed else [None] * array.ndim
+    return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(array.dtype), shape)
 
 
 def _read_by(node: onnx.NodeProto) -> Iterator[str]:

@@ -72,7 +72,7 @@ class Unrounded:
 
     def _scheme(self, operators: set[str]) -> Quantisation | None:
         if "QuantizeLinear" in operators:
-            return Quantisation("static int8 (QDQ)", _STATIC_LEVELS, everywhere=True)
+            return Quantisation("static int8 (QDQ)", _STATIC_LEVELS, everywhere=True, static=True)
         if operators & {"DynamicQuantizeLinear", "DynamicQuantizeMatMul"}:
             return Quantisation("dynamic int8", 256, everywhere=not self._only_dense)
         return Quantisation("int8 weights") if operators else None

@@ -17,6 +17,7 @@ from bert_parity.parity.core.trace import Header
 from bert_parity.parity.runners.shipped.program import Arrays, Graph, Input, is_real
 
 _SHAPE_ONLY = ("shape", "shape64", "numel", "size", "full_like", "fill_any_like", "fill_zeros_like")
+_INPUTS = ("pd_op.data", "pd_op.feed")
 _HAS_PIR = int(paddle.__version__.split(".")[0]) != 2  # A development build calls itself 0.0.0.
 
 
@@ -96,7 +97,7 @@ class _Model(Graph):
 
 
 class _Pir(_Model):
-    """Its values have no names, so each is called after its place in the program."""
+    """Only its inputs have names, so each is called after its place in the program."""
 
     def _read(self, results: list[Any]) -> list[str]:
         values = self._values(self._program)
@@ -105,8 +106,8 @@ class _Pir(_Model):
         for op in self._program.global_block().ops:
             kind, made = op.name().partition(".")[2], [names[value.hash()] for value in op.results()]
             self._kinds.append(kind)
-            if kind in ("data", "feed"):
-                self.inputs.append(_input(op.attrs()["name"], op.result(0)))
+            if op.name() in _INPUTS:
+                self.inputs.append(_input(made[0], op.result(0)))
             elif kind == "parameter":
                 self.constants[made[0]] = self._stored(op.attrs()["parameter_name"])
             elif kind != "fetch":
@@ -128,10 +129,11 @@ class _Pir(_Model):
 
     @staticmethod
     def _values(program: Any) -> dict[str, Any]:
-        ops = enumerate(program.global_block().ops)
-        return {
-            f"{op.name()}.{at}.{index}": value for at, op in ops for index, value in enumerate(op.results())
-        }
+        values = {}
+        for at, op in enumerate(program.global_block().ops):
+            for index, value in enumerate(op.results()):
+                values[op.attrs()["name"] if op.name() in _INPUTS else f"{op.name()}.{at}.{index}"] = value
+        return values
 
 
 class _Legacy(_Model):

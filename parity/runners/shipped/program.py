@@ -73,7 +73,7 @@ class Graph(Program):
     def tensors(self, arrays: Arrays, wanted: Collection[str], fed: Arrays) -> dict[str, np.ndarray]:
         """Those of the `wanted` tensors that hold real numbers.
 
-        Whatever reads a tensor in `fed` gets the given value. What is returned for it is the computed one.
+        Whatever reads a tensor or a constant in `fed` gets the given value, but the computed one is returned.
         """
 
     def without_rounding(self, constants: Arrays) -> "Graph":

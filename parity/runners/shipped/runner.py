@@ -1,5 +1,6 @@
 """The runner of a shipped model that shows only what it returns, as a plain callable does."""
 
+import re
 from collections.abc import Callable
 from functools import cached_property, partial
 from typing import TypeVar
@@ -11,9 +12,11 @@ from bert_parity.fixtures.scenarios.call import PLAIN
 from bert_parity.fixtures.scenarios.fixture import Fixture
 from bert_parity.fixtures.scenarios.plans import names_in
 from bert_parity.fixtures.scenarios.scenario import Scenario
+from bert_parity.parity.core.comparison import relative_error
 from bert_parity.parity.core.outer_inputs import TOKEN_TYPES
-from bert_parity.parity.core.tensors import CHAIN, EMBEDDINGS, FORWARD, Key
+from bert_parity.parity.core.tensors import EMBEDDINGS, FORWARD, OTHER_OUTPUT, POOLED, Key
 from bert_parity.parity.core.trace import Header
+from bert_parity.parity.runners.returned import record_outputs
 from bert_parity.parity.runners.run import Run
 from bert_parity.parity.runners.runner import Runner
 from bert_parity.parity.runners.shipped import outputs
@@ -30,6 +33,7 @@ from bert_parity.parity.runners.shipped.program import Arrays, Program
 from bert_parity.parity.runners.spec import NO_TOKEN_TYPES, CannotRun, Job
 
 EMBEDDED = Key(EMBEDDINGS, FORWARD, "embeddings.output")
+_RELATED = 0.5  # A relative error that unrelated vectors exceed.
 
 Result = TypeVar("Result")
 
@@ -41,7 +45,7 @@ class ShippedRunner(Runner):
         if job.settings.dropout is not None:
             raise CannotRun("a shipped model has no training mode. Leave out --dropout")
         self._program, self._fixture, self._job = program, fixture, job
-        self._has_pooler = False
+        self._pooler: str | None = None  # The name of its output.
         self._not_checked: list[str] = []
 
     def takes(self, scenario: Scenario) -> bool:
@@ -69,12 +73,28 @@ class ShippedRunner(Runner):
             raise outputs.no_hidden_states(results, fixture)
         last = Key(run.depth - 1, FORWARD, "encoder.output")
         run.put(last, rows := outputs.real_rows(results[names[-1]], fixture))
-        compared = [names[-1], *self._record_pooler(run, results)]
-        compared += self._record_inside(run, results) if run.scenario.observed else []
-        run.stand_in(last, last._replace(name="output"))
-        if run.case == CHAIN and (others := [name for name in results if name not in compared]):
-            self._not_checked.append(f"its outputs {', '.join(others)}")
+        hidden = results[names[-1]]
+        self._pooler = self._pooler or self._pooler_among(results, hidden, fixture)
+        if self._pooler and (starts := fixture.mask[:, 0] == 1).any():
+            pooled = results[self._pooler].reshape(len(starts), -1)
+            run.put(Key(run.depth, FORWARD, "pooler.output"), pooled[starts])
+        if run.scenario.observed:
+            self._record_inside(run, results)
+        if not fixture.architecture.final_norm:
+            run.stand_in(last, last._replace(name="output"))
+        vector = self._pooler or next(iter(outputs.vector_names(results, fixture)), None)
+        others = {
+            POOLED if name == vector else OTHER_OUTPUT + re.sub(r"[^\w.]", "_", name): array
+            for name, array in results.items()
+            if name != names[-1]
+        }
+        record_outputs(run, others, hidden, bool(self._pooler))
         return rows
+
+    def record_weights(self, chain: Run) -> None:
+        self._not_checked.append(
+            "small errors in a norm's eps, since its weights cannot be scaled for the probe"
+        )
 
     def describe(self, header: Header) -> None:
         arguments = self._arguments
@@ -84,7 +104,7 @@ class ShippedRunner(Runner):
             header.embedded = {
                 "token_type": TOKEN_TYPES in self._fixture.outer_weights,
                 "token_type_ids": TYPES in arguments.inputs,
-                "pooler": self._has_pooler,
+                "pooler": bool(self._pooler),
             }
         if len(arguments.guessed) > 1:
             guesses = ", ".join(f"{arguments.inputs[role].name!r} as {role}" for role in arguments.guessed)
@@ -109,26 +129,30 @@ class ShippedRunner(Runner):
             run.watched += [(name, partial(_differs, array, array.copy())) for name, array in arrays.items()]
         return self._call(arrays)
 
-    def _record_pooler(self, run: Run, results: Arrays) -> list[str]:
-        """Returns the name of the output that it recorded, if any."""
-        fixture, starts = run.fixture, run.fixture.mask[:, 0] == 1
-        names = [name for name in outputs.vector_names(results, fixture) if self._is_pooler(name)][:1]
-        if not names or "pooler.weight" not in fixture.outer_weights or not starts.any():
-            return []
-        self._has_pooler = True
-        run.put(Key(run.depth, FORWARD, "pooler.output"), results[names[0]].reshape(len(starts), -1)[starts])
-        return names
+    def _pooler_among(self, results: Arrays, hidden: np.ndarray, fixture: Fixture) -> str | None:
+        """The output that is known to be the pooler's, or that is close to it."""
+        if "pooler.weight" not in (weights := fixture.outer_weights):
+            return None
+        first = (
+            hidden[:, 0] if hidden.ndim == 3 else hidden[fixture.lengths.cumsum() - fixture.lengths.clip(1)]
+        )
+        expected = np.tanh(first.astype(np.float32) @ weights["pooler.weight"].T + weights["pooler.bias"])
+        for name in outputs.vector_names(results, fixture):
+            if (
+                self._is_pooler(name)
+                or relative_error(results[name].reshape(expected.shape), expected) < _RELATED
+            ):
+                return name
+        return None
 
     def _is_pooler(self, output: str) -> bool:
         return "pooler" in output
 
-    def _record_inside(self, run: Run, results: Arrays) -> list[str]:
-        """Returns the names of the outputs that it recorded."""
+    def _record_inside(self, run: Run, results: Arrays) -> None:
         names = outputs.layer_edges(results, run.fixture)
         for layer, name in enumerate(names[:-1], start=run.depth - len(names)):
             key = Key(layer, FORWARD, "output") if layer >= 0 else EMBEDDED
             run.put(key, outputs.real_rows(results[name], run.fixture))
-        return names
 
     @cached_property
     def _arguments(self) -> Arguments:

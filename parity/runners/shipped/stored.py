@@ -3,7 +3,7 @@
 An exporter may transpose a matrix, or put several side by side.
 """
 
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -91,6 +91,27 @@ def holding(constants: Arrays, parameter: np.ndarray, precision: Precision) -> I
         held, value = part.of(constants), parameter.reshape(part.shape)
         if _close(_sample(held), _sample(value), precision).all() and _close(held, value, precision).all():
             yield part
+
+
+def exchanged(
+    constants: Arrays, pairs: Sequence[tuple[np.ndarray, np.ndarray]], precision: Precision
+) -> dict[str, np.ndarray] | None:
+    """The constants that change if the second of each pair of parameters takes the place of the first.
+
+    None if one that changes is not stored as it is, or cannot be told from one that stays.
+    """
+    changed: dict[str, np.ndarray] = {}
+    changing: dict[tuple[str, int], bool] = {}
+    for old, new in pairs:
+        differs, found = not np.array_equal(old, new), list(holding(constants, old, precision))
+        if (differs and not found) or any(
+            changing.setdefault(part.region, differs) != differs for part in found
+        ):
+            return None
+        for part in found if differs else ():
+            changed.setdefault(part.constant, constants[part.constant].copy())
+            part.of(changed)[...] = precision.store(new).reshape(part.shape)
+    return changed
 
 
 def differing(constants: Arrays, parameters: Arrays, precision: Precision) -> Differing:

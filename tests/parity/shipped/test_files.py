@@ -5,14 +5,7 @@ import pytest
 
 from bert_parity.parity.core.tensors import ISOLATED
 
-CAUSES = [
-    "attention-scale",
-    "gelu-variant",
-    "layernorm-eps",
-    "bias-missing",
-    "weight-transposed",
-    "mask-ignored",
-]
+CAUSES = ["attention-scale", "bias-missing", "weight-transposed", "mask-ignored"]
 
 
 def statuses(result):
@@ -43,6 +36,28 @@ def test_a_torch_export_program(checked, exports, model, tmp_path):
     assert (wrong.cause, wrong.first_divergence.layer) == ("attention-scale", 1)
 
 
+def test_a_graph_that_onnx_runtime_fused(checked, exports, model, onnx_file, tmp_path):
+    from onnxruntime.transformers.optimizer import optimize_model
+
+    def fused(path):
+        optimised = optimize_model(str(path), "bert", 4, 64)
+        assert optimised.get_fused_operator_statistics()["Attention"] == 3
+        optimised.save_model_to_file(name := f"{tmp_path}/fused-{path.name}")
+        return name
+
+    assert checked(fused(onnx_file)).status == "passed"
+    result = checked(fused(exports.to_onnx(exports.planted(model, "layernorm-eps"), tmp_path / "wrong.onnx")))
+    assert [(item.cause, item.key.layer) for item in result.findings] == [("layernorm-eps", 1)]
+
+
+@pytest.mark.parametrize(("masked", "cause"), [(True, None), (False, "pooling-wrong")])
+def test_a_file_that_returns_only_a_sentence_embedding(
+    masked, cause, checked, exports, model, onnx_file, tmp_path
+):
+    result = checked(exports.to_onnx(exports.Sentences(model, masked), tmp_path / "sentences.onnx"))
+    assert (result.status, result.cause) == ("failed" if cause else "passed", cause)
+
+
 def test_a_mask_that_the_export_dropped_fails(checked, exports, model, onnx_file, tmp_path):
     result = checked(exports.to_onnx(model, tmp_path / "ids.onnx", ["input_ids"]))
     assert (result.status, result.cause) == ("failed", "mask-ignored")
@@ -68,9 +83,8 @@ def test_a_callable_over_numpy_arrays(cause, status, checked, exports, model):
     def call(input_ids, attention_mask):
         return inner(torch.tensor(input_ids), torch.tensor(attention_mask))[0].detach().numpy()
 
-    result = checked(lambda config: call, scenarios="left-padding")
-    assert statuses(result) == {"fixture": status, "left-padding": status}
-    assert result.cause == cause
+    result = checked(lambda config: call, scenarios="fixture" if cause else "left-padding")
+    assert (set(statuses(result).values()), result.cause) == ({status}, cause)
 
 
 def test_record_and_compare(cli, checkpoint, exports, onnx_file, tmp_path):

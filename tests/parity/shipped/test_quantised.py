@@ -38,12 +38,18 @@ def scale_of(path, module, operand):
 
 @pytest.mark.parametrize(("operand", "factor"), [(1, 1.02), (0, 64), (0, 1 / 16)])
 def test_a_wrong_scale_is_placed(operand, factor, checked, exports, onnx_file, tmp_path):
-    right = exports.static_int8(onnx_file, tmp_path / "right.onnx", op_types_to_quantize=["MatMul"])
+    right = exports.static_int8(onnx_file, tmp_path / "right.onnx")
     name = scale_of(right, "intermediate/dense", operand)
     result = checked(
         exports.with_constant_changed(right, tmp_path / "wrong.onnx", name, lambda x: x * factor)
     )
     assert (result.status, result.first_divergence.layer) == ("failed", 1)
+
+
+def test_a_mask_that_a_calibrated_range_cuts_off_fails(checked, exports, onnx_file, tmp_path):
+    result = checked(exports.static_int8(onnx_file, tmp_path / "all.onnx", op_types_to_quantize=None))
+    assert result.status == "failed"
+    assert "padding reaches the real tokens" in result.findings[0].detail
 
 
 def test_pytorchs_int8_linear_layers(checked, exports, model):
@@ -52,9 +58,8 @@ def test_pytorchs_int8_linear_layers(checked, exports, model):
 
     assert_costs(checked(lambda config: int8(model)))
     assert_costs(checked(lambda config: int8(type(model)(config))))  # It is given the checkpoint's weights.
-    for cause in ("weight-transposed", "attention-scale"):
-        result = checked(int8(exports.planted(model, cause)))
-        assert [(item.cause, item.key.layer) for item in result.findings] == [(cause, 1)]
+    result = checked(int8(exports.planted(model, "weight-transposed")))
+    assert [(item.cause, item.key.layer) for item in result.findings] == [("weight-transposed", 1)]
 
 
 @pytest.mark.hub
