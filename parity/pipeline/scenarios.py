@@ -16,8 +16,8 @@ from bert_parity.parity.runners.pool import Pool
 from bert_parity.parity.runners.spec import Job, RunFailure, Target
 from bert_parity.parity.verdict.scenarios import SuiteJudge
 
-# The built-in targets run the same code in every layer, so a few layers show as much as all.
-_BUILT_IN_LAYERS = 3
+# The built-in targets run the same code in every layer, so two layers of a deep model show as much as all.
+_SHALLOW, _BUILT_IN_LAYERS = 3, 2
 
 
 def suite_for(fixture: Fixture, settings: Settings, lineup: Lineup) -> Suite:
@@ -30,7 +30,7 @@ def suite_for(fixture: Fixture, settings: Settings, lineup: Lineup) -> Suite:
         settings.skip_scenarios,
         backward=not settings.forward_only,
         with_ids=not built_in,
-        layers=_BUILT_IN_LAYERS if built_in else None,
+        layers=_BUILT_IN_LAYERS if built_in and fixture.config.num_hidden_layers > _SHALLOW else None,
     )
 
 

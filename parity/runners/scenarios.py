@@ -1,7 +1,6 @@
 """Running scenarios on a target. One that the model raises an error on is recorded as refused."""
 
 import contextlib
-import itertools
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -77,10 +76,10 @@ class SuiteRecorder:
 
     def run_the_rest(self) -> None:
         """Each on a new model, since one may have packed its weights at its first call."""
-        for _, same in itertools.groupby(
-            self._waiting, lambda item: (id(item.fixture.weights), item.call.training)
-        ):
-            group = list(same)
+        groups: dict[tuple[int, bool], list[Scenario]] = {}
+        for item in self._waiting:
+            groups.setdefault((id(item.fixture.weights), item.call.training), []).append(item)
+        for group in groups.values():
             resized = group[0].fixture.config != self._fixture.config
             model = (group[0].fixture if resized else self._fixture).with_call(group[0].call.modes)
             announce(f"building a model for scenario {group[0].name}")
