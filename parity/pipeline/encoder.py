@@ -8,34 +8,28 @@ from functools import cached_property, partial
 import numpy as np
 
 from bert_parity.fixtures.core.errors import InputError, some_of
-from bert_parity.fixtures.model.config import describe_guesses
-from bert_parity.fixtures.scenarios.call import PLAIN
 from bert_parity.fixtures.scenarios.fixture import Fixture
-from bert_parity.fixtures.scenarios.plans import OWN
-from bert_parity.fixtures.scenarios.scenario import Scenario
 from bert_parity.fixtures.scenarios.suite import Suite
 from bert_parity.parity.core.results import (
     ERROR,
     FAILED,
     PASSED,
-    Finding,
     FixtureSummary,
     Pair,
     Result,
-    ScenarioResult,
     TargetResult,
 )
 from bert_parity.parity.core.settings import Settings
 from bert_parity.parity.core.sizes import disk_needed, oracle_module, require_disk
-from bert_parity.parity.core.tensors import CHAIN, FORWARD, Key
-from bert_parity.parity.core.trace import Header, Tensors
-from bert_parity.parity.diagnosis.diagnose import diagnose
-from bert_parity.parity.diagnosis.returned import WRONG_POOLING, explain_returned
+from bert_parity.parity.core.trace import Tensors
 from bert_parity.parity.oracle.model import Oracle
-from bert_parity.parity.pipeline import failures, guesses, shipped
+from bert_parity.parity.pipeline import guesses, shipped
 from bert_parity.parity.pipeline.dropout import add_trials
-from bert_parity.parity.pipeline.scenarios import add_results, run_alone, suite_for, timeout_for
-from bert_parity.parity.pipeline.stages import Lineup, Started, Traces, Workload, assess
+from bert_parity.parity.pipeline.explaining import Explainer, module_at, summary_of
+from bert_parity.parity.pipeline.failures import unshrunk
+from bert_parity.parity.pipeline.reruns import Reruns
+from bert_parity.parity.pipeline.scenarios import add_results, suite_for, timeout_for
+from bert_parity.parity.pipeline.stages import Lineup, Started, Traces, Workload
 from bert_parity.parity.runners.pool import Pool, Progress
 from bert_parity.parity.runners.spec import Job, RunFailure, Target
 from bert_parity.parity.verdict import gaps
@@ -44,7 +38,7 @@ from bert_parity.parity.verdict.judge import Judge, Judgement
 from bert_parity.parity.verdict.quantised import QuantisedTrace
 from bert_parity.parity.verdict.references import ModelReference, OracleReference, Reference
 from bert_parity.parity.verdict.returned import Outputs
-from bert_parity.parity.verdict.scenarios import ScenarioTrace, SuiteJudge, loosened
+from bert_parity.parity.verdict.scenarios import SuiteJudge, loosened
 
 # How many times one model's error, over its allowance, may differ from one batch to another.
 _BETWEEN_BATCHES = 10
@@ -60,6 +54,7 @@ class EncoderWorkload(Workload[FixtureSummary]):
     Args:
         suites: The scenarios of each trace, if they were run elsewhere.
         shrinks: Whether a failure is shrunk even in a check of the fixture's batch alone.
+        keeps_workers: More jobs will follow, so the targets' processes are not ended.
     """
 
     def __init__(
@@ -68,14 +63,14 @@ class EncoderWorkload(Workload[FixtureSummary]):
         settings: Settings,
         suites: Mapping[str, Suite] | None = None,
         shrinks: bool = False,
+        keeps_workers: bool = False,
     ) -> None:
         super().__init__(settings)
         self.suite, self._suites = Suite(), suites
         self._shrinks = shrinks
         self._live: tuple[Pool, Lineup] | None = None  # While the targets can be run again.
         self._slack: dict[str, float] = {}
-        self._keeps_workers = False
-        self._plain: Fixture | None = None
+        self._keeps_workers = keeps_workers
         self._landmarks: str | None = None
         self._use(fixture, self.settings)
         self._model: Tensors | None = None  # The trace of a reference model, in the tested dtype.
@@ -168,7 +163,11 @@ class EncoderWorkload(Workload[FixtureSummary]):
             add_trials(result, traces()[result.name], fixture, settings, self._reference_is_bert)
         suite = max((self._suites or {"": self.suite}).values(), key=lambda item: len(item.scenarios))
         return Result(
-            _summary(fixture, self._model), settings, results, pairs, gaps.of_check(fixture, settings, suite)
+            summary_of(fixture, self._model),
+            settings,
+            results,
+            pairs,
+            gaps.of_check(fixture, settings, suite),
         )
 
     def _judged(self, traces: Traces, progress: Progress) -> dict[str, Judgement]:
@@ -192,26 +191,44 @@ class EncoderWorkload(Workload[FixtureSummary]):
             return self._reference
         return OracleReference(self._oracle_for(trace), self.settings.forward_only)
 
-    def _settings_for(self, name: str) -> Settings:
-        """For running a target again, without its dropout trials."""
-        return replace(self.settings, dropout=None) if name in self._own_dropout else self.settings
-
     def diagnose(self, result: TargetResult, trace: Tensors) -> None:
-        if not result.findings:  # A dropout trial has explained itself.
-            explain = self._explain_own if result.scenarios[0].status == FAILED else self._explain_scenario
-            explain(result, trace)
-        result.module = _module_at(result.first_divergence, trace.header, self._fixture)
-        chosen = self._rightly_chosen(result)
-        result.findings = guesses.with_doubts(self._fixture, result.findings)
-        if chosen:
-            again = self._assessed(result.name, guesses.settled(self._fixture, chosen), self.settings)
+        fixture, reruns, oracle = self._fixture, self._reruns(result.name), self._oracle_for(trace)
+        explain = Explainer(
+            result, trace, oracle, self.settings, self._model, lambda: self._reference_is_bert, reruns
+        )
+        explained = bool(result.findings)  # By a dropout trial.
+        if on_own_batch := not explained and result.scenarios[0].status == FAILED:
+            explain.own_batch(self._judgements[result.name])
+        elif not explained:
+            explain.first_scenario(self._suite_of(result.name))
+        # A target need not share a guess about the config. It is checked again, with its own values.
+        if reruns and not self._model and (chosen := guesses.rightly_chosen(fixture, result.findings)):
+            again = reruns.check(guesses.settled(fixture, chosen), self.settings)
             vars(result).update(vars(again), chosen=chosen | again.chosen)
             self._pairs[:] = [pair for pair in self._pairs if result.name not in (pair.first, pair.second)]
+            return
+        if on_own_batch and self._shrinks:
+            explain.shrink_own_batch(self._judgements[result.name])
+        elif explained and reruns and self._shrinks:
+            result.smallest = unshrunk(fixture, "dropout's masks are told from a whole batch")
+        result.module = module_at(result.first_divergence, trace.header, fixture)
+        result.findings = guesses.with_doubts(fixture, result.findings)
 
-    def _rightly_chosen(self, result: TargetResult) -> dict[str, object]:
-        """The guesses that a target need not share. It is then checked again, with its own values."""
-        return (
-            guesses.rightly_chosen(self._fixture, result.findings) if self._live and not self._model else {}
+    def _reruns(self, name: str) -> Reruns | None:
+        if self._live is None:
+            return None
+        pool, lineup = self._live
+        return Reruns(
+            pool,
+            next(target for target in lineup.targets if target.name == name),
+            lineup.reference,
+            self._fixture,
+            replace(self.settings, dropout=None)
+            if name in self._own_dropout
+            else self.settings,  # No trials.
+            partial(EncoderWorkload, keeps_workers=True),
+            self._landmarks,
+            self._slack.get(name, 1.0),
         )
 
     def _judge_scenarios(
@@ -244,128 +261,6 @@ class EncoderWorkload(Workload[FixtureSummary]):
 
     def _suite_of(self, name: str) -> Suite:
         return self._suites[name] if self._suites else self.suite
-
-    def _findings(
-        self, oracle: Oracle, trace: Tensors, judgement: Judgement, model: Tensors | None
-    ) -> list[Finding]:
-        """`model` is the reference's trace of the same batch."""
-        if rounding := shipped.rounding_finding(judgement.failures):
-            return [rounding]
-        inner = replace(
-            judgement, comparisons=[c for c in judgement.comparisons if not c.key.is_other_output]
-        )
-        findings = []
-        if inner.failures and self._reference_is_bert:
-            findings = diagnose(oracle, trace, inner)
-        elif inner.failures:
-            why = "The reference differs from the oracle's BERT, so known faults cannot be replayed"
-            findings = [Finding(inner.failures[0].key, None, why)]
-        others = explain_returned(Outputs(trace, oracle.fixture, model), judgement.failures)
-        # An output may only pass on what was wrong before it.
-        passed_on = any(finding.key.direction == FORWARD for finding in findings)
-        return findings + [item for item in others if item.cause == WRONG_POOLING or not passed_on]
-
-    def _explain_own(self, result: TargetResult, trace: Tensors) -> None:
-        judgement, header, result.scenario = self._judgements[result.name], trace.header, OWN
-        result.findings = self._findings(self._oracle_for(trace), trace, judgement, self._model)
-        result.findings += failures.changed_findings(header.changed, self._oracle.depth)
-        if not self._shrinks or not self._live or self._rightly_chosen(result):
-            return
-        seen = [item for item in judgement.failures if failures.shows_from_outside(item)]
-        if self.settings.overrides_allowance:
-            result.smallest = failures.unshrunk(self._fixture, "the given tolerance binds this batch alone")
-        elif not seen and not header.changed:
-            result.smallest = failures.unshrunk(self._fixture, "only the runs on the whole fixture show it")
-        else:
-            own, alone = failures.own_scenario(self._fixture, header), partial(self._run_alone, result.name)
-            result.smallest = failures.smallest_failure(own, seen, header, alone, None)
-
-    def _explain_scenario(self, result: TargetResult, trace: Tensors) -> None:
-        """A scenario shows only results. To see inside the model, it is checked again as a fixture."""
-        suite, outcomes = (
-            self._suite_of(result.name),
-            {item.name: item for item in result.scenarios_that(FAILED)},
-        )
-        failed = [scenario for scenario in suite.scenarios if scenario.name in outcomes]
-        alone = partial(self._run_alone, result.name)
-        repeated = failures.first_to_fail_alone(failed, alone) if self._live else None
-        scenario = repeated or failed[0]
-        outcome, fixture = outcomes[scenario.name], failures.as_fixture(scenario, trace.header)
-        result.scenario, result.batch = scenario.name, _summary(fixture, self._model)
-        if repeated and outcome.failures and (again := self._checked_again(result.name, fixture)):
-            result.findings, result.picture = again.findings, again.picture
-            result.divergence = again.divergence and replace(again.divergence, case=scenario.name)
-            result.comparisons += [
-                replace(item, case=scenario.name) for item in again.comparisons if not item.passed
-            ]
-        else:
-            self._explain_from_results(result, trace, scenario, outcome)
-        if repeated:
-            result.smallest = failures.smallest_failure(
-                scenario, outcome.failures, trace.header, alone, suite.model
-            )
-        elif self._live:
-            result.smallest = failures.unshrunk(fixture, "it shows only after the batches before it")
-
-    def _explain_from_results(
-        self, result: TargetResult, trace: Tensors, scenario: Scenario, outcome: ScenarioResult
-    ) -> None:
-        depth = scenario.fixture.config.num_hidden_layers
-        result.comparisons += outcome.failures
-        result.divergence = next(iter(outcome.failures), None)
-        if whole := [replace(item, case=CHAIN) for item in outcome.failures if not item.key.is_parameter]:
-            oracle = self._scenario_judge.oracle(scenario, trace.header.scenarios[scenario.name].dropout)
-            view = ScenarioTrace(trace, scenario.name, with_samples=False)
-            model = self._model and ScenarioTrace(self._model, scenario.name)
-            result.findings = self._findings(oracle, view, Judgement(whole), model)
-        elif outcome.reason and not outcome.failures:
-            result.findings = [
-                Finding(Key(depth - 1, FORWARD, "encoder.output"), None, outcome.reason.rstrip("."))
-            ]
-        result.findings += failures.changed_findings(outcome.changed, depth)
-
-    def _checked_again(self, name: str, fixture: Fixture) -> TargetResult | None:
-        """The result of one target on another fixture, if it fails there."""
-        # Weights that a scenario changed must be loaded, and its allowances are the measured ones.
-        kept = self.settings.keep_weights and all(
-            array is self._fixture.weights.get(key) for key, array in fixture.weights.items()
-        )
-        settings = replace(
-            self._settings_for(name),
-            scenarios=OWN,
-            skip_scenarios="",
-            rtol=None,
-            atol=None,
-            keep_weights=kept,
-        )
-        try:
-            again = self._assessed(name, fixture, settings)
-        except InputError:
-            return None
-        return again if again.status == FAILED else None
-
-    def _assessed(self, name: str, fixture: Fixture, settings: Settings) -> TargetResult:
-        assert self._live is not None
-        pool, lineup = self._live
-        workload = EncoderWorkload(fixture, settings)
-        workload._keeps_workers = True
-        started = workload.start(pool, Lineup([self._target(name)], lineup.reference))
-        return assess(workload, lambda: {name: started[name].result()}, pool.progress).targets[0]
-
-    def _run_alone(self, name: str, scenario: Scenario) -> ScenarioResult | None:
-        assert self._live is not None
-        pool, lineup = self._live
-        batch, length = scenario.fixture.mask.shape
-        pool.progress(f"shrinking the failure of {name}, {batch} x {length} tokens")
-        plain = self._fixture.with_call(PLAIN) if self._plain is None else self._plain
-        self._plain = plain
-        target, settings = self._target(name), self._settings_for(name)
-        found = run_alone(pool, target, lineup.reference, plain, settings, scenario, self._landmarks)
-        return found and loosened(found, self._slack.get(name, 1.0))
-
-    def _target(self, name: str) -> Target:
-        assert self._live is not None
-        return next(target for target in self._live[1].targets if target.name == name)
 
     def _submit(self, pool: Pool, targets: Sequence[Target], job: Job) -> Started:
         """The process of a user's model waits for the verdict, since it is likely to be needed again."""
@@ -456,34 +351,3 @@ def _result(
     elif missing := gaps.essential(trace.header, judgement, fixture.config.num_hidden_layers):
         result.status, result.reason = ERROR, f"compared nothing of {missing}, so nothing is proved"
     return result
-
-
-def _module_at(key: Key | None, header: Header, fixture: Fixture) -> str | None:
-    """The module that owns a parameter or writes a tensor, or failing that its layer."""
-    if key is None:
-        return None
-    architecture = fixture.architecture
-    writers = (role for role in architecture.roles.values() if role.writes == key.name)
-    role = architecture.owner(key.name) or next(writers, None)
-    if key.in_encoder:
-        inner = header.modules.get(f"{key.layer}.{role.name if role else key.name}")
-        return inner or header.modules.get(str(key.layer)) or None
-    if key.name == "embeddings.output":
-        return header.modules.get("embeddings.word", "").rpartition(".")[0] or None
-    return header.modules.get(role.name if role else key.name.partition(".")[0]) or None
-
-
-def _summary(fixture: Fixture, reference: Tensors | None) -> FixtureSummary:
-    config = fixture.config
-    return FixtureSummary(
-        fixture.source,
-        fixture.content_hash,
-        config.num_hidden_layers,
-        config.hidden_size,
-        config.num_attention_heads,
-        config.hidden_act,
-        config.layer_norm_eps,
-        fixture.mask,
-        reference.header.target if reference else None,
-        describe_guesses(config),
-    )

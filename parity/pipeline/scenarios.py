@@ -1,7 +1,6 @@
 """A check's scenarios: which there are, and the result of each target on them."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from bert_parity.fixtures.core.errors import some_of
 from bert_parity.fixtures.scenarios.fixture import Fixture
@@ -12,9 +11,6 @@ from bert_parity.parity.core.results import ERROR, FAILED, PASSED, ScenarioResul
 from bert_parity.parity.core.settings import Settings
 from bert_parity.parity.core.sizes import default_timeout
 from bert_parity.parity.pipeline.stages import Lineup
-from bert_parity.parity.runners.pool import Pool
-from bert_parity.parity.runners.spec import Job, RunFailure, Target
-from bert_parity.parity.verdict.scenarios import SuiteJudge
 
 # The built-in targets run the same code in every layer, so two layers of a deep model show as much as all.
 _SHALLOW, _BUILT_IN_LAYERS = 3, 2
@@ -57,29 +53,3 @@ def add_results(result: TargetResult, found: Sequence[ScenarioResult], suite: Su
     ):
         if names:
             result.not_checked.append(f"scenarios {why}: {some_of(names, 6)}")
-
-
-def run_alone(
-    pool: Pool,
-    target: Target,
-    reference: Target | None,
-    fixture: Fixture,
-    settings: Settings,
-    scenario: Scenario,
-    landmarks: str | None = None,
-) -> ScenarioResult | None:
-    """One scenario on a model that has run nothing else. None if there is no verdict, as after a crash."""
-    stored, variant = pool.store_scenarios([scenario], fixture), reference is not None
-    job = Job(settings, variant=variant, scenarios=stored, only_scenarios=True, keep_worker=True)
-    jobs = [(target, replace(job, landmarks=landmarks))]
-    if reference:
-        loaded = replace(job, settings=replace(settings, keep_weights=False))
-        jobs += [(reference, replace(loaded, float64=True)), (reference, loaded)]
-    traces = []
-    for who, each in jobs:
-        outcome = pool.submit(who, fixture, each, timeout_for(fixture, [scenario]), quiet=True).result()
-        if isinstance(outcome, RunFailure):
-            return None
-        traces.append(outcome)
-    judge = SuiteJudge(settings, (traces[1], traces[2]) if reference else None)
-    return next(iter(judge.judge([scenario], {"": traces[0]})[""]), None)

@@ -13,7 +13,7 @@ from bert_parity.fixtures import preset_fixture
 from bert_parity.fixtures.model.families import BERT
 from bert_parity.fixtures.model.precision import PRECISIONS
 from bert_parity.parity import assert_parity, check
-from bert_parity.parity.pipeline import encoder
+from bert_parity.parity.pipeline import explaining
 
 SEEDS = range(int(os.environ.get("PARITY_SEEDS", "1")))
 PARTS = min(5, len(SEEDS))  # Separate tests, to spread over pytest-xdist's workers.
@@ -89,7 +89,7 @@ def test_paddles_encoder(part):
 @pytest.mark.hub
 @pytest.mark.parametrize(("dtype", "factor"), [("float32", 1.0001), ("bfloat16", 1.25)])
 def test_outlying_features_raise_no_alarm_and_hide_no_wrong_gradient(pretrained, monkeypatch, dtype, factor):
-    monkeypatch.setattr(encoder, "diagnose", lambda *_: [])  # Fifteen faults take long to name.
+    monkeypatch.setattr(explaining, "diagnose", lambda *_: [])  # Fifteen faults take long to name.
     eager = torch_models()[0]
 
     def wrong(config):
