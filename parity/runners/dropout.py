@@ -31,7 +31,7 @@ from bert_parity.parity.runners.heartbeat import announce
 from bert_parity.parity.runners.module_runner import ModuleRunner
 from bert_parity.parity.runners.rows import Arrangements
 from bert_parity.parity.runners.run import Run
-from bert_parity.parity.runners.runner import runtime_of
+from bert_parity.parity.runners.runner import runtime_of, with_dropout
 from bert_parity.parity.runners.spec import CannotRun, Job, Target
 
 _HIDDEN = "hidden"
@@ -46,13 +46,8 @@ def record_trials(target: Target, fixture: Fixture, job: Job, writer: TraceWrite
     built: WeakSet[Module] = WeakSet()
     for trial in trials if both else trials[:1]:
         announce(f"dropout at {trial.hidden_rate:g}, and at {trial.attention_rate:g} in attention")
-        # A family's own further sites, such as ModernBERT's mlp_dropout, are not in the oracle.
-        further = {name: 0.0 for name in vars(fixture.config) if name.endswith("_dropout")}
-        config = fixture.config.replace(
-            hidden_dropout_prob=trial.hidden_rate,
-            attention_probs_dropout_prob=trial.attention_rate,
-            **further,
-        )
+        config = with_dropout(fixture.config, trial.hidden_rate)
+        config = config.replace(attention_probs_dropout_prob=trial.attention_rate)
         with runtime_of(target).opened(target, fixture, config, job) as runner:
             if not isinstance(runner, ModuleRunner):
                 raise CannotRun("it cannot draw dropout masks of its own. Leave out --dropout")

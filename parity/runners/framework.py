@@ -117,8 +117,11 @@ class Framework(ABC):
         """For a model's calls: with gradients or without, and as compiled wherever it is."""
 
     @abstractmethod
-    def dropout_disabled(self) -> AbstractContextManager[Any]:
-        """Make the framework's dropout do nothing, whatever mode its caller asks for."""
+    def dropout_disabled(self, spares_fused: bool = False) -> AbstractContextManager[Any]:
+        """Make the framework's dropout do nothing, whatever mode its caller asks for.
+
+        With `spares_fused`, our fused layers still run, and with the rates that they have.
+        """
 
     @abstractmethod
     def dropout_watched(self, seen: MaskSeen) -> AbstractContextManager[Any]:

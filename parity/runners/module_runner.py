@@ -68,7 +68,7 @@ class ModuleRunner(LoadingRunner):
             raise InputError(f"{other_family(own, self._fixture.config)}{error}") from None
 
     def dropout_disabled(self) -> AbstractContextManager[Any]:
-        return self.framework.dropout_disabled()
+        return self.framework.dropout_disabled(spares_fused=True)
 
     def starts_at_hidden_states(self) -> bool:
         return calling.takes_hidden_states(self.module)

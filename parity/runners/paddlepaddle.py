@@ -178,7 +178,7 @@ class Adapter(Framework):
     def is_compiled(self, module: Module) -> bool:
         return isinstance(inspect.getattr_static(module, "forward", None), StaticFunction)
 
-    def dropout_disabled(self) -> AbstractContextManager[Any]:
+    def dropout_disabled(self, spares_fused: bool = False) -> AbstractContextManager[Any]:
         dropout = functional.dropout
 
         def evaluating(

@@ -160,8 +160,8 @@ class Adapter(Framework):
     def kept_in_float64(self) -> AbstractContextManager[Any]:
         return _KeptInFloat64()
 
-    def dropout_disabled(self) -> AbstractContextManager[Any]:
-        return WithoutDropout()
+    def dropout_disabled(self, spares_fused: bool = False) -> AbstractContextManager[Any]:
+        return WithoutDropout(spares_fused)
 
     def dropout_watched(self, seen: MaskSeen) -> AbstractContextManager[Any]:
         return WatchedDropout(seen)

@@ -26,6 +26,12 @@ _RATES: dict[Callable[..., Any], tuple[int, str]] = {
 
 
 class WithoutDropout(TorchFunctionMode):
+    """Under a mode a fused Hugging Face model runs its stock modules, unless the mode `spares_fused`."""
+
+    def __init__(self, spares_fused: bool = False) -> None:
+        super().__init__()
+        self.spares_fused = spares_fused
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         args, kwargs = list(args), dict(kwargs or {})
         if func in _RATES:
@@ -42,6 +48,8 @@ class WatchedDropout(TorchFunctionMode):
 
     The model computes just what it would have.
     """
+
+    spares_fused = True
 
     def __init__(self, seen: MaskSeen) -> None:
         super().__init__()

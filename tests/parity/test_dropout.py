@@ -161,3 +161,23 @@ def test_a_reference_with_its_own_masks_lets_the_fused_encoder_draw_its_own(run)
 
     (result,) = run(BertEncoder, reference=port(stock), dropout=0.1).targets
     assert result.status == "passed" and was_sampled(result)
+
+
+def test_a_recorded_trial_is_judged_elsewhere(cli):
+    options = "--layers", "1", "--scenarios", "fixture", "--dropout", "0.1", "--device", "cpu"
+    assert cli("record", "trace.h5", "--target", "torch-stock", *options).status == 0
+    (target,) = cli("compare", "trace.h5", "--json", "result.json").data["targets"]
+    assert target["status"] == "passed"
+    assert {"dropout", "dropout-rate"} <= {item["run"] for item in target["comparisons"]}
+
+
+@pytest.mark.filterwarnings("ignore:.*running on a CPU")
+def test_a_fused_hugging_face_model_is_judged_on_its_kernels_and_not_on_stock(run, transformers):
+    from bert_parity.encoders.pytorch import fuse_hugging_face
+
+    def build(config):
+        fuse_hugging_face(model := transformers.BertModel(config))
+        return model
+
+    (result,) = run(build, dropout=0.1, forward_only=True).targets
+    assert result.status == "passed" and result.header.repeatable and was_sampled(result)

@@ -1,6 +1,7 @@
 """Ports that are correct, but not written or configured in the usual way."""
 
 import json
+from dataclasses import replace
 
 import pytest
 from ports import port
@@ -66,6 +67,20 @@ def test_a_port_may_copy_its_weights_at_its_first_call(run):
         return vars(layer).setdefault("copies", matrices)
 
     assert run(with_weights(copied_once)).passed
+
+
+def test_positions_are_listed_as_unchecked_for_a_roberta_that_takes_none(run):
+    class Roberta(whole_port()):
+        def forward(self, input_ids, attention_mask, token_type_ids=None):
+            return self.compute(input_ids, attention_mask, token_type_ids)
+
+    assert "how the model counts positions" in str(run(Roberta))
+
+
+def test_a_pooler_has_no_tanh_if_the_config_says_so(run, small):
+    fixture = replace(small, config=small.config.replace(pool_act="none"))
+    plain, with_tanh = run(whole_port("torch", "no-tanh"), whole_port(), fixture=fixture).targets
+    assert (plain.status, with_tanh.cause) == ("passed", "activation")
 
 
 def saved(transformers, folder, family, **fields):

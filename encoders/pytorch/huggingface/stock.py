@@ -280,7 +280,8 @@ def mode_obstacle() -> str | None:
         return "a TorchDispatchMode is active"
     if torch._C._is_torch_function_mode_enabled():
         for mode in torch.overrides._get_current_function_mode_stack():
-            if type(mode).__module__ != "torch.utils._device":  # that one is `torch.set_default_device`
+            # `torch.set_default_device` is a mode. So are the harness's, which test the fused layers.
+            if type(mode).__module__ != "torch.utils._device" and not getattr(mode, "spares_fused", False):
                 return f"{type(mode).__name__} is active"
     return None
 
