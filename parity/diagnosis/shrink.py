@@ -67,9 +67,10 @@ class _Search:
         mask, (batch, length) = self._mask, self._mask.shape
         if self.smallest.call != PLAIN and self._passes(self._called_plainly()):
             yield f"fails {_call_words(self.smallest.call)}; passes in a plain call"
-        if model and self._passes(self._ordinary(model)):
+        if model and not self.smallest.call.given_positions and self._passes(self._ordinary(model)):
             resized = model.config != self.smallest.fixture.config
-            yield f"fails with this scenario's {'config' if resized else 'values'}; passes with ordinary ones"
+            unusual = "ids" if self.smallest.needs_ids else "config" if resized else "values"
+            yield f"fails with this scenario's {unusual}; passes with ordinary ones"
         yield from self._mask_boundary()
         shorter = any(self._passes(self._part(columns=range(start, start + length - 1))) for start in (0, 1))
         longer = bool(mask.all()) and self._passes(self._part(columns=[*range(length), 0]))
@@ -196,6 +197,6 @@ def _call_words(call: Call) -> str:
         "after a call on other data": call.follows_another,
         "when another call follows its forward pass": call.other_call == "between",
         "when two backward passes add up": call.accumulated,
-        "when the caller looks at its tensors again": call.watched,
+        "when the caller's tensors are compared afterwards": call.watched,
     }
     return ", ".join(phrase for phrase, applies in words.items() if applies)

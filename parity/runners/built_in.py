@@ -74,7 +74,7 @@ class ProgramRunner(LoadingRunner):
         return self._gradients.get(name)
 
     def call(self, run: Run) -> np.ndarray:
-        fixture = run.fixture
+        fixture, self._gradients = run.fixture, {}  # Or the last run's would be in memory beside this one's.
         real = Arrangements(fixture.mask).batch_major.real
         upstream = run.given(fixture.output_gradient) if run.backward else None
         with recording(run.put_fused) if run.scenario.observed else contextlib.nullcontext():

@@ -1,6 +1,7 @@
 """Running scenarios on a target. One that the model raises an error on is recorded as refused."""
 
 import contextlib
+import gc
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -82,6 +83,7 @@ class SuiteRecorder:
         for group in groups.values():
             resized = group[0].fixture.config != self._fixture.config
             model = (group[0].fixture if resized else self._fixture).with_call(group[0].call.modes)
+            gc.collect()  # The last model may be in a cycle of references.
             announce(f"building a model for scenario {group[0].name}")
             with (
                 self._attempt(group),
@@ -93,6 +95,8 @@ class SuiteRecorder:
                         self._run(
                             runner, replace(scenario, other_weights=scenario.other_weights and not resized)
                         )
+                if self._job.only_scenarios:  # The fixture's model was never called, so it told nothing.
+                    runner.describe(self._header)
             runner = None  # type: ignore[assignment]  # Or it would be in memory beside the next.
 
     def _takes(self, runner: Runner, scenario: Scenario) -> bool:

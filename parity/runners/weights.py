@@ -156,13 +156,17 @@ class LoadingRunner(Runner):
     @contextlib.contextmanager
     def _holding(self, fixture: Fixture) -> Iterator[None]:
         """Other weights for a while. The present ones are put back: the caller may go on using the model."""
-        held = {item.name: self.get_parameter(item.name) for item in self.names.bindings}
+        # A built-in target has the fixture's, which need no copy.
+        names = [] if self._built_in else [item.name for item in self.names.bindings]
+        held = {name: self.get_parameter(name) for name in names}
         try:
             self._load(fixture)
             yield
         finally:
             for name, array in held.items():
                 self.set_parameter(name, array)
+            if self._built_in:
+                self._load(self._fixture)
 
     def _load(self, fixture: Fixture) -> None:
         # What did not stay loaded is found by `_record_differing`, and judged like any other tensor.
