@@ -12,7 +12,7 @@ from bert_parity.kernels.core.buffer import Buffer
 
 MOST_WORKSPACES = 4
 MOST_BYTES = 2**28
-_LEAST_BYTES = 2**24
+_LEAST_BYTES, _MOST_DOUBLED_BYTES = 2**24, 2**26
 
 
 def rounded_block(ctx: Context, size: int) -> Buffer:
@@ -36,13 +36,15 @@ class Workspace:
     @contextmanager
     def lend(self, ctx: Context, size: int) -> Iterator[Buffer]:
         """Memory for the work that is queued meanwhile. More than `MOST_BYTES` is not kept afterwards."""
-        if size > MOST_BYTES:
-            yield rounded_block(ctx, size)
-            return
         with self._lock:
             if self._block is None or self._block.size < size:
                 self._block = None  # So that the new one can take its place.
-                self._block = ctx.empty((max(_LEAST_BYTES, 1 << (size - 1).bit_length()),), "uint8")
+                if size > MOST_BYTES:
+                    yield rounded_block(ctx, size)
+                    return
+                # Growing moves the block, and every graph is then captured again. So a small one doubles.
+                doubled = max(_LEAST_BYTES, 1 << (size - 1).bit_length())
+                self._block = rounded_block(ctx, doubled if doubled <= _MOST_DOUBLED_BYTES else size)
             yield self._block
 
 

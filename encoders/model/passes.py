@@ -90,7 +90,7 @@ class _DryRun:
             key,
             origins and origins.reshape(origins.size),
         )
-        self._block = lay_out(dry.allocations)
+        self._block = lay_out(dry.allocations, tightly=not signature.wanted)
 
     def _script(self, first_launch: int, blocks: Sequence[BlockLayout]) -> Script:
         homes: dict[Region, Home] = {region_of(x): Home(base) for base, x in enumerate(self._parameters)}

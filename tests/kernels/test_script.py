@@ -110,13 +110,14 @@ def test_a_later_layer_repeats_the_first_ones_script(launches, monkeypatch, key,
     assert launches == repeated
 
 
-def test_temporaries_share_scratch_only_when_their_lives_do_not_overlap():
+@pytest.mark.parametrize("tightly", [False, True])
+def test_temporaries_share_scratch_only_when_their_lives_do_not_overlap(tightly):
     random = np.random.default_rng(0)
     regions = [dry_run.Region(0, size, None) for size in random.integers(0, 5000, 30).tolist()]
     events = random.permutation([*regions, *regions[3:]]).tolist()  # Three never die.
     for time, region in enumerate(events):
         setattr(region, "born" if region.born is None else "died", time)
-    offsets, total = dry_run.lay_out(regions)
+    offsets, total = dry_run.lay_out(regions, tightly)
     live = set()
     for region in events:
         live ^= {region}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import itertools
+import math
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
@@ -104,19 +105,20 @@ def _aligned(region: Region) -> int:
     return region.size + -region.size % _BLOCK_ALIGNMENT
 
 
-def lay_out(regions: Iterable[Region]) -> BlockLayout:
+def lay_out(regions: Iterable[Region], tightly: bool = False) -> BlockLayout:
     """Regions share memory unless their lives overlap. Those that are still alive come first, in order.
 
     The others take the first gap that fits, largest first, so that a small, long-lived one splits no gap.
+    `tightly` treats the living ones so too, which saves memory and takes long if they are many.
     """
     offsets: dict[Region, int] = {}
     floor, temporaries = 0, []
     for region in regions:
-        if region.died is None:
+        if region.died is None and not tightly:
             offsets[region], floor = floor, floor + _aligned(region)
         else:
-            temporaries.append((region, region.died))
-    placed: list[tuple[int, int, int, int]] = []
+            temporaries.append((region, math.inf if region.died is None else region.died))
+    placed: list[tuple[int, int, int, float]] = []
     for region, death in sorted(temporaries, key=lambda pair: -pair[0].size):
         start, size = floor, _aligned(region)
         for taken_from, taken_to, born, died in placed:
