@@ -142,6 +142,10 @@ class Bridge:
         """Each group, concatenated along its first axis."""
         raise NotImplementedError
 
+    def alias(self, tensor: Tensor) -> Tensor:
+        """The same values, under a node of their own that adds up their gradients."""
+        return tensor
+
     def parameter_group(self, tensors: Sequence[Tensor]) -> ParameterGroup | None:
         return None
 

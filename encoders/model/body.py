@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -94,6 +95,10 @@ class Body:
     def needs_origins(self) -> bool:
         return any(ORIGINS in layer.arguments for layer in self.layers)
 
+    @functools.cached_property
+    def _shared_places(self) -> frozenset[int | None]:
+        return frozenset(place for place, count in Counter(self.order).items() if count > 1)
+
     @property
     def row_outputs(self) -> int:
         """How many of its outputs have a row for each token. The pooled one follows those."""
@@ -109,6 +114,8 @@ class Body:
         origins: Tensor | None = None,
     ) -> list[Tensor]:
         """`x` is packed rows: hidden states, or with embeddings their lookups."""
+        if shared := self._shared_places:  # Their gradients add up within a call first, as in a replay.
+            parameters = [bridge.alias(x) if at in shared else x for at, x in enumerate(parameters)]
         (table,), remaining, outputs = (
             bridge.apply(Plan(), (x, offsets)),
             iter(in_order(parameters, self.order)),

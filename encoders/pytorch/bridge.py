@@ -89,6 +89,9 @@ class TorchBridge(Bridge):
     def join(self, groups: Sequence[Sequence[torch.Tensor]]) -> list[torch.Tensor]:
         return [torch.cat(list(group)) for group in groups]
 
+    def alias(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.view_as(tensor)
+
     def parameter_group(self, tensors: Sequence[torch.Tensor]) -> ParameterGroup | None:
         return group_of(tensors)
 
