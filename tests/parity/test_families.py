@@ -241,3 +241,10 @@ def test_modernberts_missing_first_norm_is_named(transformers):
 
     (finding,) = check(build, preset="modernbert", layers=2, device="cpu").targets[0].findings
     assert (finding.key.name, finding.cause) == ("embeddings.output", "norm-missing")
+
+
+@pytest.mark.hub
+def test_the_real_albert_passes(transformers, pretrained):
+    fixture = pretrained("albert/albert-base-v2", layers=2)
+    report = check(transformers.AutoModel.from_config, fixture=fixture, device="cpu", forward_only=True)
+    assert report.passed, str(report)
