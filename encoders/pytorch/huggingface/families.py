@@ -20,6 +20,7 @@ class Family:
     prefix: str
     """What its classes' names start with."""
     package: str
+    """The end of its modeling file's name."""
     heads: dict[str, str]
     """What each head reads, by the rest of its name: the "pooled" output, or of the last hidden state the
     "first" row and the "real" ones, those and the "labelled" rows, or "every" row."""
@@ -67,6 +68,7 @@ _KNOWN = (
     _ROBERTA,
     replace(_ROBERTA, prefix="XLMRoberta", package="xlm_roberta"),
     replace(_ROBERTA, prefix="Camembert", package="camembert"),
+    replace(_ROBERTA, prefix="Data2VecText", package="data2vec_text"),
     Family("Ernie", "ernie", _HEADS, embeddings=EmbeddingParts(tasks="task_type_embeddings")),
     Family(
         "Electra",
@@ -135,10 +137,11 @@ _KNOWN = (
     ),
 )
 
+# Early releases of transformers 5 lack some.
 FAMILIES = tuple(
     replace(family, modeling=importlib.import_module(f"{package}.modeling_{family.package}"))
     for family in _KNOWN
-    if importlib.util.find_spec(package := f"transformers.models.{family.package}")  # early 5.x lack some
+    if importlib.util.find_spec(package := f"transformers.models.{family.package.removesuffix('_text')}")
 )
 
 

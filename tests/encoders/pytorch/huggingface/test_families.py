@@ -12,8 +12,8 @@ from bert_parity.encoders.pytorch import fuse_hugging_face, unfuse_hugging_face
 from bert_parity.encoders.pytorch.huggingface.families import FAMILIES
 from bert_parity.fixtures.core.errors import InputError
 
-OTHERS = ("Camembert", "Ernie", "Electra", "DistilBert", "Albert", "MPNet", "ModernBert", "NomicBert")
-OWN_STACKS = OTHERS[3:]
+OWN_STACKS = ("DistilBert", "Albert", "MPNet", "ModernBert", "NomicBert")
+OTHERS = ("Camembert", "Data2VecText", "Ernie", "Electra", *OWN_STACKS)
 LENGTH = 12
 COLUMNS = torch.arange(LENGTH)
 RIGHT = (torch.tensor([[12], [7], [2]]) > COLUMNS).long()
