@@ -91,7 +91,9 @@ class Operation:
     parameters_from: ClassVar[int | None] = None
     """The inputs from here on are a model's parameters, too many to hand over one by one. Forward is not
     given them. Backward gets one `ParameterGroup` in their place, and returns one `Parts`."""
-    takes_absent_gradients: ClassVar[bool] = False
+    unread_inputs: ClassVar[range] = range(0)
+    """These are only there to get a gradient. Both passes are given None for them."""
+    takes_absent_gradients: bool = False
     """Backward gets None, and not zeros, for a result that was not used, and may return None in turn."""
 
     def __init_subclass__(cls) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, Protocol
 
 from bert_parity.encoders.core.operation import Buffers, Call, Operation, Parts, Tensor, Wanted
@@ -35,10 +35,23 @@ def _call(memory: Memory, device: int | None, key: Any, save: bool = False) -> C
     return Call(memory.context_on(device), key, save)
 
 
+def _read(memory: Memory, operation: Operation, inputs: Sequence[Tensor]) -> list[Any]:
+    if unread := operation.unread_inputs:
+        inputs = *inputs[: unread.start], *[None] * len(unread), *inputs[unread.stop :]
+    return memory.buffers_of(inputs[: operation.parameters_from])
+
+
+def placement_of(memory: Memory, tensors: Sequence[Tensor]) -> Hashable:
+    """Changes when any of the tensors moves, or changes its shape or dtype. It is cheap on a device."""
+    return memory.group_of(tensors) or tuple(
+        (x.pointer, x.shape, x.dtype, x.device, x.strides) for x in memory.buffers_of(tensors)
+    )
+
+
 def run_forward(
     memory: Memory, operation: Operation, inputs: Sequence[Tensor], key: Any, save: bool
 ) -> list[Tensor]:
-    buffers = memory.buffers_of(inputs[: operation.parameters_from])
+    buffers = _read(memory, operation, inputs)
     return list(
         map(memory.tensor_of, operation.forward(_call(memory, buffers[0].device, key, save), buffers))
     )
@@ -58,7 +71,7 @@ def run_backward(
     if not any(d_buffers):
         return [None] * len(wanted)
     call = _call(memory, next(filter(None, d_buffers)).device, key)
-    given = memory.buffers_of(inputs[:first]) + ([] if first is None else [memory.group_of(inputs[first:])])
+    given = _read(memory, operation, inputs) + ([] if first is None else [memory.group_of(inputs[first:])])
     found = operation.backward(call, given, memory.buffers_of(saved), d_buffers, wanted)
     gradients = _wanted_gradients(found, wanted) if first is None else found[:-1]
     tensors = [None if gradient is None else memory.tensor_of(gradient) for gradient in gradients]

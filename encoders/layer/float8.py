@@ -67,19 +67,17 @@ def round_weights(
     ctx: Context, given: LayerWeights, directions: Sequence[str], transposed: bool
 ) -> tuple[LayerWeights, Buffers]:
     """Copies for one call: the weights in bfloat16 where that is read, and what `flattened` gives."""
-    weights, copies, narrowed = given._asdict(), {}, {}
-    for name, master in given._asdict().items():
+    weights = {name: x and ops.convert(ctx, x, x.dtype) for name, x in given._asdict().items()}
+    copies, bias = {}, weights["ffn_in_bias"]
+    for name, master in weights.items():
         forms = forms_for(name, directions, transposed)
-        if master and forms.dtype:
-            narrowed[name] = master
-        if forms.float8 or forms.transposed:
-            bias = given.ffn_in_bias if name == "ffn_in_weight" else None
-            master, bias = (x and ops.convert(ctx, x, x.dtype) for x in (master, bias))
-            copies[name] = ops.allocate_copies(
-                ctx, [master], forms._replace(dtype=None), kept=False, bias=bias
-            )
-    weights |= zip(narrowed, ops.convert_all(ctx, list(narrowed.values()), BESIDE_FLOAT8), strict=True)
+        if master and master.dtype == forms.dtype:
+            forms = forms._replace(dtype=None)
+        if master and any(forms):
+            own_bias = bias if name == "ffn_in_weight" else None
+            copies[name] = ops.allocate_copies(ctx, [master], forms, kept=False, bias=own_bias)
     ops.refresh_copies(ctx, [part for own in copies.values() for part in own.parts], kept=False)
+    weights |= {name: own.rounded for name, own in copies.items() if own.rounded}
     return LayerWeights(**weights), flattened(copies, transposed)
 
 

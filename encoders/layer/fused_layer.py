@@ -65,7 +65,7 @@ class EncoderLayer(LayerSpec, Operation):
             vars(self)["adapters"] = tuple(AdapterSpec(*spec) for spec in self.adapters)
         if self.dtype == FLOAT8:
             float8.require_support(self.form, bool(self.adapters))
-            vars(self)["results"] = 3
+            vars(self).update(results=3, takes_absent_gradients=True)
 
     @property
     def _extras(self) -> int:

@@ -125,9 +125,7 @@ class Body:
             x = step.run(bridge, x, table, remaining, key)
         relay: list[Tensor] = []
         for number, layer in enumerate(self.layers, start=1):
-            x = layer.run(
-                bridge, x, table, remaining, key, origins=origins, relay=relay if self.replays else None
-            )
+            x = layer.run(bridge, x, table, remaining, key, origins=origins, relay=relay)
             if self.final_norm and number == len(self.layers):
                 x = self.final_norm.run(bridge, x, table, remaining, key)
             if self.every_layer or number == len(self.layers):

@@ -53,6 +53,9 @@ class LayerOnCopies(Operation):
     In float8, the FP8 rows of `x` may follow them.
     """
 
+    unread_inputs = range(2, _INPUTS)
+    takes_absent_gradients = True
+
     def __init__(self, layer: EncoderLayer, copies: LayerCopies) -> None:
         self._layer, self._copies, self.results = layer, copies, layer.results
 

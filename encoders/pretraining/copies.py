@@ -10,6 +10,7 @@ from bert_parity.kernels.context import Context
 from bert_parity.kernels.core.buffer import Buffer
 from bert_parity.kernels.core.weights import WeightCopy
 from bert_parity.kernels.ops.weights import Copies, Forms
+from bert_parity.kernels.replay import repeat
 
 _by_master: weakref.WeakValueDictionary[tuple[int | None, int], WeightCopy] = weakref.WeakValueDictionary()
 
@@ -26,9 +27,14 @@ def copy_of(master: Buffer) -> WeightCopy:
 
 
 class KeptCopies:
-    """All the copies of one model."""
+    """All the copies of one model. Add them all before the first refresh."""
+
+    made = 0
+    """How many of these there have been, which tells an optimiser to look its copies up again."""
 
     def __init__(self) -> None:
+        KeptCopies.made += 1
+        self._identity = object()
         self._parts: list[WeightCopy] = []
 
     def add(
@@ -50,4 +56,8 @@ class KeptCopies:
         return found
 
     def refresh(self, ctx: Context) -> None:
-        ops.refresh_copies(ctx, self._parts, kept=True)
+        def run(ctx: Context, *_: object) -> list[Buffer]:
+            ops.refresh_copies(ctx, self._parts, kept=True)
+            return []
+
+        repeat(ctx, run, self._identity, ())

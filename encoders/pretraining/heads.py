@@ -62,6 +62,8 @@ class Heads(Operation):
     """
 
     results = 2
+    unread_inputs = range(2, 2 + len(HeadWeights._fields))
+    takes_absent_gradients = True
 
     def __init__(self, copies: HeadWeights, questions: Questions, activation: str, eps: float) -> None:
         self._copies, self._questions, self._activation, self._eps = copies, questions, activation, eps

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bert_parity.encoders.core.operation import Bridge, Tensor, checked_float
-from bert_parity.encoders.core.passes import Memory
+from bert_parity.encoders.core.passes import Memory, placement_of
 from bert_parity.encoders.layer import float8
 from bert_parity.encoders.layer.form import BERT_FORM
 from bert_parity.encoders.layer.fused_layer import EncoderLayer
@@ -109,10 +109,11 @@ class PreTraining:
     def has_dropout(self) -> bool:
         return bool(self.config.hidden_dropout_prob or self.config.attention_probs_dropout_prob)
 
-    def _refreshed(self, ctx: Context, masters: Mapping[str, Buffer], dtype: str) -> _Working:
-        made_for = dtype, *[(x.pointer, x.shape, x.dtype, x.device, x.strides) for x in masters.values()]
+    def _refreshed(self, ctx: Context, memory: Memory, tensors: Mapping[str, Tensor], dtype: str) -> _Working:
+        made_for = dtype, placement_of(memory, list(tensors.values()))
         if self._working is None or self._working.made_for != made_for:
             self._working = None  # Its memory goes first.
+            masters = dict(zip(tensors, memory.buffers_of(tensors.values()), strict=True))
             self._working = self._allocate(ctx, masters, dtype, made_for)
         self._working.copies.refresh(ctx)
         return self._working
@@ -144,9 +145,9 @@ class PreTraining:
     ) -> tuple[Tensor, Tensor, Tensor]:
         """The loss, the masked-LM accuracy, and how many words were predicted."""
         config, batch, (dtype, key, recompute) = self.config, pack(given, self.config), options
-        masters = dict(zip(tensors, memory.buffers_of(tensors.values()), strict=True))
-        ctx = memory.context_on(masters[parameters.WORDS].device)
-        working, questions = self._refreshed(ctx, masters, dtype), _questions(ctx, batch, config.vocab_size)
+        ctx = memory.context_on(memory.buffers_of([tensors[parameters.WORDS]])[0].device)
+        working = self._refreshed(ctx, memory, tensors, dtype)
+        questions = _questions(ctx, batch, config.vocab_size)
         arrays = batch.lookups, batch.offsets, np.array(questions.words.count, np.int64)
         lookups, offsets, count = (memory.tensor_of(ctx.upload(array)) for array in arrays)
 

@@ -85,7 +85,7 @@ def tensor_of(buffer: Buffer) -> torch.Tensor:
     tensor = buffer.owner
     if tensor.shape != buffer.shape and tensor.numel() != buffer.size:
         first = (buffer.pointer - tensor.data_ptr()) // buffer.itemsize
-        return tensor.view(-1)[first : first + buffer.size].view(buffer.shape)
+        return tensor.as_strided(buffer.shape, tensor.stride(), first)
     # In place, because autograd forbids writing to a view that a custom function returned.
     return tensor if tensor.shape == buffer.shape else tensor.resize_(buffer.shape)
 

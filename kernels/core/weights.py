@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from bert_parity.kernels.core.buffer import Buffer
 from bert_parity.kernels.core.float8 import Float8Matrix
@@ -39,11 +40,13 @@ def tile_count(master: Buffer, square: bool) -> int:
     return -(-master.size // TILE**2)
 
 
-@dataclass(frozen=True, slots=True)
-class LambSettings:
+class LambSettings(NamedTuple):
+    """One parameter's row in a float32 table. It lies in memory, so that a new rate needs no new launches."""
+
     learning_rate: float
-    beta1: float
-    beta2: float
+    gain1: float
+    """1 - beta1, which float32 holds better than beta1."""
+    gain2: float
     eps: float
     weight_decay: float
 
@@ -56,7 +59,6 @@ class LambTensor:
     gradient: Buffer
     mean: Buffer
     variance: Buffer
-    settings: LambSettings
 
 
 @dataclass(slots=True)

@@ -5,7 +5,14 @@ from __future__ import annotations
 import numpy as np
 
 from bert_parity.kernels.core.buffer import Buffer
-from bert_parity.kernels.core.weights import CLIP_EPS, GROWTH_STEPS, GradientRule, LambCounters, LambTensor
+from bert_parity.kernels.core.weights import (
+    CLIP_EPS,
+    GROWTH_STEPS,
+    GradientRule,
+    LambCounters,
+    LambSettings,
+    LambTensor,
+)
 
 
 def _squares(values: np.ndarray) -> float:
@@ -19,13 +26,13 @@ def _adjust_loss_scale(counters: LambCounters, finite: bool) -> None:
         scale[...], since[...] = np.clip(scale * (2 if finite else 0.5), 2.0**-24, 2.0**64), 0
 
 
-def _update(tensor: LambTensor, factor: float, steps: float) -> None:
-    settings, gradient = tensor.settings, tensor.gradient.array() * np.float32(factor)
+def _update(tensor: LambTensor, settings: LambSettings, factor: float, steps: float) -> None:
+    gradient = tensor.gradient.array() * np.float32(factor)
     weight, mean, variance = tensor.weight.master.array(), tensor.mean.array(), tensor.variance.array()
-    mean += np.float32(1 - settings.beta1) * (gradient - mean)
-    variance += np.float32(1 - settings.beta2) * (np.square(gradient) - variance)
-    spread = np.sqrt(variance / np.float32(1 - settings.beta2**steps)) + np.float32(settings.eps)
-    adam = np.where(mean == 0, mean, mean / np.float32(1 - settings.beta1**steps) / spread)
+    mean += np.float32(settings.gain1) * (gradient - mean)
+    variance += np.float32(settings.gain2) * (np.square(gradient) - variance)
+    spread = np.sqrt(variance / np.float32(1 - (1 - settings.gain2) ** steps)) + np.float32(settings.eps)
+    adam = np.where(mean == 0, mean, mean / np.float32(1 - (1 - settings.gain1) ** steps) / spread)
     update = adam + np.float32(settings.weight_decay) * weight
     squares = _squares(weight), _squares(update)
     trust = (squares[0] / squares[1]) ** 0.5 if settings.weight_decay and all(squares) else 1.0
@@ -33,7 +40,12 @@ def _update(tensor: LambTensor, factor: float, steps: float) -> None:
 
 
 def step(
-    rule: GradientRule, *, tensors: tuple[LambTensor, ...], counters: LambCounters, norm: Buffer
+    rule: GradientRule,
+    settings: Buffer,
+    *,
+    tensors: tuple[LambTensor, ...],
+    counters: LambCounters,
+    norm: Buffer,
 ) -> None:
     scale = float(counters.loss_scale.array()) if rule.scaled else 1.0
     total = sum(_squares(tensor.gradient.array() / np.float32(scale)) for tensor in tensors)
@@ -44,5 +56,5 @@ def step(
     if finite:
         counters.steps.array()[...] += 1
         factor = min(1.0, rule.max_norm / (length + CLIP_EPS)) / (scale * rule.passes)
-        for tensor in tensors:
-            _update(tensor, factor, float(counters.steps.array()))
+        for tensor, row in zip(tensors, settings.array().tolist(), strict=True):
+            _update(tensor, LambSettings(*row), factor, float(counters.steps.array()))

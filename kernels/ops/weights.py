@@ -15,6 +15,7 @@ from bert_parity.kernels.core.weights import (
     RECORD_WORDS,
     GradientRule,
     LambCounters,
+    LambSettings,
     LambTensor,
     WeightCopy,
     tile_count,
@@ -23,7 +24,7 @@ from bert_parity.kernels.cpu import lamb as cpu_lamb
 from bert_parity.kernels.cpu import weight_copies as cpu
 from bert_parity.kernels.cuda.training import lamb as cuda_lamb
 from bert_parity.kernels.cuda.training import weight_copies as cuda
-from bert_parity.kernels.ops.checks import require_contiguous, require_float, require_float8
+from bert_parity.kernels.ops.checks import require, require_contiguous, require_float, require_float8
 
 
 class Forms(NamedTuple):
@@ -103,12 +104,13 @@ def refresh_copies(ctx: Context, parts: Sequence[WeightCopy], *, kept: bool) -> 
 
 
 def lamb_step(
-    ctx: Context, tensors: Sequence[LambTensor], counters: LambCounters, rule: GradientRule
+    ctx: Context, tensors: Sequence[LambTensor], settings: Buffer, counters: LambCounters, rule: GradientRule
 ) -> Buffer:
     """Update the weights, their copies, the moments and the counters. The gradients stay as they are.
 
     Returns the gradients' norm before clipping. If that is not finite, only the loss scale changes.
     """
+    require(ctx, "the settings", settings, (len(tensors), len(LambSettings._fields)), "float32")
     for tensor in tensors:
         master = tensor.weight.master
         for name, buffer in (
@@ -126,5 +128,7 @@ def lamb_step(
         if (counter.size, counter.dtype, counter.device) != (1, "float32", ctx.device):
             raise ValueError("each of LAMB's counters must be one float32 beside the parameters")
     norm = ctx.empty((), "float32")
-    ctx.run(cpu_lamb.step, cuda_lamb.step, rule, tensors=tuple(tensors), counters=counters, norm=norm)
+    ctx.run(
+        cpu_lamb.step, cuda_lamb.step, rule, settings, tensors=tuple(tensors), counters=counters, norm=norm
+    )
     return norm

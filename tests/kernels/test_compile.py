@@ -14,7 +14,7 @@ from bert_parity.kernels.core.dropout import Dropout
 from bert_parity.kernels.core.epilogue import ACTIVATIONS
 from bert_parity.kernels.core.indices import Labels, TokenIds
 from bert_parity.kernels.core.positions import RelativeBias
-from bert_parity.kernels.core.weights import GradientRule, LambCounters, LambSettings, LambTensor
+from bert_parity.kernels.core.weights import GradientRule, LambCounters, LambTensor
 from bert_parity.kernels.cuda.gemm import cublas
 from bert_parity.kernels.cuda.launch import compiler, runtime, tensor_map
 from bert_parity.kernels.cuda.launch.jobs import jobs_struct
@@ -137,8 +137,10 @@ def pretraining(ctx):
     )
     (copy,) = ops.allocate_copies(ctx, [master], Forms("bfloat16", ctx.queue.hopper), kept=False).parts
     ops.refresh_copies(ctx, [copy], kept=False)
-    tensor = LambTensor(copy, master, master, master, LambSettings(1, 0.9, 0.9, 0, 0))
-    ops.lamb_step(ctx, [tensor], LambCounters(number, number, number), GradientRule(1))
+    tensor = LambTensor(copy, master, master, master)
+    ops.lamb_step(
+        ctx, [tensor], nothing((1, 5), "float32"), LambCounters(number, number, number), GradientRule(1)
+    )
 
 
 def in_float8(ctx):

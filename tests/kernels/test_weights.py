@@ -19,7 +19,7 @@ from bert_parity.kernels.core.weights import (
 )
 from bert_parity.kernels.ops.weights import Forms
 
-SETTINGS = LambSettings(0.05, 0.6, 0.85, 1e-6, 0.1)
+SETTINGS = LambSettings(0.05, 0.4, 0.15, 1e-6, 0.1)
 EVERY_FORM = Forms("bfloat16", float8=True, transposed=True)
 
 
@@ -27,9 +27,9 @@ def overwrite(rig, buffer, values):
     ops.copy_rows(rig.ctx, [RowSource(rig.put(values, buffer.dtype))], [buffer])
 
 
-def tensor_for(rig, copy, gradient, settings=SETTINGS):
+def tensor_for(rig, copy, gradient):
     moments = (rig.ctx.zeros(copy.master.shape, "float32") for _ in range(2))
-    return LambTensor(copy, rig.put(gradient, "float32"), *moments, settings)
+    return LambTensor(copy, rig.put(gradient, "float32"), *moments)
 
 
 def counters_for(rig, loss_scale=1.0, since=0.0):
@@ -105,7 +105,11 @@ def test_lamb_writes_the_copies_and_a_refresh_then_writes_nothing(open_rig):
         ops.refresh_copies(rig.ctx, copies.parts, kept=True)
         before = rig.bits(copies.rounded)
         ops.lamb_step(
-            rig.ctx, [tensor_for(rig, copies.parts[0], values)], counters_for(rig), GradientRule(1.0)
+            rig.ctx,
+            [tensor_for(rig, copies.parts[0], values)],
+            rig.put([SETTINGS], "float32"),
+            counters_for(rig),
+            GradientRule(1.0),
         )
         assert rig.bits(copies.rounded) == rig.get(master).astype(ml_dtypes.bfloat16).tobytes() != before
         written = rig.bits(copies.float8.values) if copies.float8 else None
@@ -124,29 +128,29 @@ def test_lamb_follows_the_recipe(rig, rule):
     shapes = [(1,), (70, 130), (4097,), (16,), (3, 5), *[(2,)] * 12, (2100, 2048)]
     weights = [rig.normal("float32", *shape, scale=at != 3)[1] for at, shape in enumerate(shapes)]
     settings = [
-        SETTINGS if at % 3 != 2 else LambSettings(0.01, 0, 0.999, 1e-6, 0) for at in range(len(shapes))
+        SETTINGS if at % 3 != 2 else LambSettings(0.01, 1, 0.001, 1e-6, 0) for at in range(len(shapes))
     ]
     copies = [WeightCopy(rig.put(weight, "float32")) for weight in weights]
-    tensors = [
-        tensor_for(rig, copy, weight, own)
-        for copy, weight, own in zip(copies, weights, settings, strict=True)
-    ]
+    tensors = [tensor_for(rig, copy, weight) for copy, weight in zip(copies, weights, strict=True)]
     counters, moments = counters_for(rig, 1024.0), [[0, 0] for _ in shapes]
     for step in (1, 2, 3):
         gradients = [rig.normal("float32", *shape, scale=at != 4)[1] for at, shape in enumerate(shapes)]
         for tensor, gradient in zip(tensors, gradients, strict=True):
             tensor.gradient = rig.put(gradient * rule.passes * (1024 if rule.scaled else 1), "float32")
         norm = math.sqrt(sum((gradient**2).sum() for gradient in gradients))
-        assert rig.get(ops.lamb_step(rig.ctx, tensors, counters, rule)) == pytest.approx(norm, rel=1e-6)
+        assert rig.get(
+            ops.lamb_step(rig.ctx, tensors, rig.put(settings, "float32"), counters, rule)
+        ) == pytest.approx(norm, rel=1e-6)
         for weight, gradient, pair, own, copy in zip(
             weights, gradients, moments, settings, copies, strict=True
         ):
+            beta1, beta2 = 1 - own.gain1, 1 - own.gain2
             clipped = gradient * min(1, rule.max_norm / (norm + 1e-6))
             pair[:] = (
-                own.beta1 * pair[0] + (1 - own.beta1) * clipped,
-                own.beta2 * pair[1] + (1 - own.beta2) * clipped**2,
+                beta1 * pair[0] + (1 - beta1) * clipped,
+                beta2 * pair[1] + (1 - beta2) * clipped**2,
             )
-            update = pair[0] / (1 - own.beta1**step) / (np.sqrt(pair[1] / (1 - own.beta2**step)) + own.eps)
+            update = pair[0] / (1 - beta1**step) / (np.sqrt(pair[1] / (1 - beta2**step)) + own.eps)
             update += own.weight_decay * weight
             norms = np.linalg.norm(weight), np.linalg.norm(update)
             weight -= (
@@ -163,7 +167,9 @@ def test_lamb_follows_the_recipe(rig, rule):
 def test_an_overflow_skips_the_step_and_the_scale_adapts(rig, gradient, since, after):
     tensors = [tensor_for(rig, WeightCopy(rig.put([1, 2], "float32")), [1, x]) for x in (1, gradient)]
     counters = counters_for(rig, 8.0, since)
-    ops.lamb_step(rig.ctx, tensors, counters, GradientRule(1.0, scaled=True))
+    ops.lamb_step(
+        rig.ctx, tensors, rig.put([SETTINGS] * 2, "float32"), counters, GradientRule(1.0, scaled=True)
+    )
     assert tuple(map(rig.get, (counters.steps, counters.loss_scale, counters.steps_since_overflow))) == after
     for tensor in tensors:
         untouched = rig.get(tensor.weight.master).tolist() == [1, 2] and not rig.get(tensor.mean).any()

@@ -53,7 +53,17 @@ class _CalledLayer(NamedTuple):
     tracks_input: bool
     form: LayerForm
 
-    def run(self, bridge: Bridge, x: Any, table: Any, parameters: Any, key: Any, origins: Any = None) -> Any:
+    def run(
+        self,
+        bridge: Bridge,
+        x: Any,
+        table: Any,
+        parameters: Any,
+        key: Any,
+        origins: Any = None,
+        relay: Any = None,
+    ) -> Any:
+        """The `relay` is passed over, since other code runs between these layers."""
         if self.tracks_input:
             x.requires_grad_()
         bias = next(parameters) if self.form.bucket_starts else None

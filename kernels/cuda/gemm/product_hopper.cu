@@ -38,7 +38,8 @@ struct Product {
   static constexpr int kBarriersAt = Pipeline::kBytes + 4 * kGroups * kStagedRows * kPitch;
 
   // A piece must take less time than a step, so it is one chunk for each lane, or the two that share a dropout draw.
-  using Piece = Band<Whole::kAcross, DROPOUT ? 2 : 1>;
+  // FP8 has half the steps, and two pieces in one step would have the second wait for its loads.
+  using Piece = Band<Whole::kAcross, DROPOUT || FLOAT8 ? 2 : 1>;
   // Shared memory answers slowly under the tensor cores, and an activation cannot start without its input.
   static constexpr bool kReadsAhead = ACTIVATION != kIdentity && !DERIVATIVE && Piece::kRows < kStagedRows;
 

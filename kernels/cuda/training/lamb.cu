@@ -10,6 +10,10 @@ struct Decision {
   float factor;  // on every gradient
 };
 
+struct Settings {
+  float learning_rate, gain1, gain2, eps, weight_decay;  // a gain is 1 - beta
+};
+
 struct Job {
   WeightCopy weight;
   const float* gradient;
@@ -18,8 +22,7 @@ struct Job {
   float2* squares;          // [blocks]: of the weight and of its update
   const Decision* decision;
   const float *steps, *loss_scale;  // the scale is null if the gradients do not carry it
-  float learning_rate, eps, weight_decay;
-  float gain1, gain2;       // 1 - beta
+  const Settings* settings;
   int blocks;
 };
 
@@ -70,9 +73,9 @@ extern "C" __global__ void __launch_bounds__(1024) lamb_decide(const __grid_cons
 struct Direction {
   float mean_factor, variance_factor, eps, weight_decay;
 
-  DEVICE explicit Direction(const Job& job)
-      : mean_factor(-1.f / expm1f(*job.steps * log1pf(-job.gain1))), variance_factor(-1.f / expm1f(*job.steps * log1pf(-job.gain2))),
-        eps(job.eps), weight_decay(job.weight_decay) {}
+  DEVICE Direction(const Settings& settings, float steps)
+      : mean_factor(-1.f / expm1f(steps * log1pf(-settings.gain1))), variance_factor(-1.f / expm1f(steps * log1pf(-settings.gain2))),
+        eps(settings.eps), weight_decay(settings.weight_decay) {}
 
   DEVICE float at(float weight, float mean, float variance) const {
     const float adam = mean == 0.f ? 0.f : mean * mean_factor / (sqrtf(variance * variance_factor) + eps);
@@ -86,7 +89,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2) lamb_moments(const __g
   const Job& job = jobs.own(block);
   const Decision decision = *job.decision;
   if (!(decision.norm < infinity())) return;
-  const Direction direction(job);
+  const Settings settings = *job.settings;
+  const Direction direction(settings, *job.steps);
   float weight_squares = 0.f, update_squares = 0.f;
 #pragma unroll 1
   for (int tile = block; tile < job.weight.tiles; tile += job.blocks) {
@@ -95,8 +99,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2) lamb_moments(const __g
     Square mean = place.load(job.mean), variance = place.load(job.variance);
     EACH_OF_SQUARE {
       const float g = gradient.at[i][j] * decision.factor;
-      mean.at[i][j] = fmaf(job.gain1, g - mean.at[i][j], mean.at[i][j]);
-      variance.at[i][j] = fmaf(job.gain2, fmaf(g, g, -variance.at[i][j]), variance.at[i][j]);
+      mean.at[i][j] = fmaf(settings.gain1, g - mean.at[i][j], mean.at[i][j]);
+      variance.at[i][j] = fmaf(settings.gain2, fmaf(g, g, -variance.at[i][j]), variance.at[i][j]);
       const float update = direction.at(weight.at[i][j], mean.at[i][j], variance.at[i][j]);
       update_squares = fmaf(update, update, update_squares);
     }
@@ -112,7 +116,7 @@ DEVICE float trust_ratio(const Job& job) {
   float2 sums = {};
   for (int i = threadIdx.x; i < job.blocks; i += kThreads) sums.x += job.squares[i].x, sums.y += job.squares[i].y;
   const float weight = sqrtf(block_sum<kThreads>(sums.x)), update = sqrtf(block_sum<kThreads>(sums.y));
-  return job.weight_decay != 0.f && weight > 0.f && update > 0.f ? weight / update : 1.f;
+  return job.settings->weight_decay != 0.f && weight > 0.f && update > 0.f ? weight / update : 1.f;
 }
 
 // FP8 copies keep their scale here. In the rare step that changes it, the next refresh writes them again.
@@ -121,8 +125,9 @@ extern "C" __global__ void __launch_bounds__(kThreads, 3) lamb_update(const __gr
   int block;
   const Job& job = jobs.own(block);
   if (!(job.decision->norm < infinity())) return;
-  const Direction direction(job);
-  const float rate = job.learning_rate * trust_ratio(job);
+  const Settings settings = *job.settings;
+  const Direction direction(settings, *job.steps);
+  const float rate = settings.learning_rate * trust_ratio(job);
 #pragma unroll 1
   for (int tile = block; tile < job.weight.tiles; tile += job.blocks) {
     const TilePlace place(job.weight, tile);

@@ -2,8 +2,17 @@
 
 from __future__ import annotations
 
+from ctypes import sizeof
+
 from bert_parity.kernels.core.buffer import Buffer
-from bert_parity.kernels.core.weights import CLIP_EPS, GROWTH_STEPS, GradientRule, LambCounters, LambTensor
+from bert_parity.kernels.core.weights import (
+    CLIP_EPS,
+    GROWTH_STEPS,
+    GradientRule,
+    LambCounters,
+    LambSettings,
+    LambTensor,
+)
 from bert_parity.kernels.cuda.launch.compiler import program
 from bert_parity.kernels.cuda.launch.jobs import Job, jobs_struct, launch_jobs
 from bert_parity.kernels.cuda.launch.runtime import Kernel, Queue
@@ -14,11 +23,11 @@ _JOB = struct(
     "Job",
     weight=WEIGHT_COPY,
     **fields_of(POINTER, "gradient", "mean", "variance", "gradient_squares", "squares"),
-    **fields_of(POINTER, "decision", "steps", "loss_scale"),
-    **fields_of(FLOAT, "learning_rate", "eps", "weight_decay", "gain1", "gain2"),
+    **fields_of(POINTER, "decision", "steps", "loss_scale", "settings"),
     blocks=INT,
 )
 _JOBS = jobs_struct(_JOB)
+_SETTINGS = struct("Settings", **fields_of(FLOAT, *LambSettings._fields))
 _DECIDE_PARAMETERS = struct(
     "DecideParameters",
     **fields_of(POINTER, "gradient_squares", "decision", "norm"),
@@ -26,7 +35,7 @@ _DECIDE_PARAMETERS = struct(
     **fields_of(FLOAT, "max_norm", "clip_eps"),
     **fields_of(INT, "count", "passes", "scaled", "growth_steps"),
 )
-_PROGRAM = program("lamb", _JOBS, _DECIDE_PARAMETERS)
+_PROGRAM = program("lamb", _JOBS, _SETTINGS, _DECIDE_PARAMETERS)
 _GRADIENT_SQUARES, _MOMENTS, _UPDATE = (
     Kernel(_PROGRAM, f"lamb_{entry}", THREADS, starts_early=True)
     for entry in ("gradient_squares", "moments", "update")
@@ -38,6 +47,7 @@ _MOST_BLOCKS = 1024  # for one parameter. Each block of the update adds up all t
 def step(
     queue: Queue,
     rule: GradientRule,
+    settings: Buffer,
     *,
     tensors: tuple[LambTensor, ...],
     counters: LambCounters,
@@ -49,7 +59,6 @@ def step(
     decision = queue.empty((2,), "float32")
     jobs, first = [], 0
     for tensor, weight, blocks in zip(tensors, weights, counts, strict=True):
-        settings = tensor.settings
         parameters = _JOB(
             weight=weight,
             gradient=tensor.gradient.pointer,
@@ -60,11 +69,7 @@ def step(
             decision=decision.pointer,
             steps=counters.steps.pointer,
             loss_scale=counters.loss_scale.pointer if rule.scaled else 0,
-            learning_rate=settings.learning_rate,
-            eps=settings.eps,
-            weight_decay=settings.weight_decay,
-            gain1=1 - settings.beta1,
-            gain2=1 - settings.beta2,
+            settings=settings.pointer + len(jobs) * sizeof(_SETTINGS),
             blocks=blocks,
         )
         jobs.append(Job(blocks, parameters))

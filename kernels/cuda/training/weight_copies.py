@@ -32,7 +32,8 @@ _ROUND, _SCALE = (
     Kernel(program("weight_copies", _JOBS, _RECORD), entry, THREADS, starts_early=True)
     for entry in ("round_weights", "scale_weights")
 )
-_MOST_SCALING_BLOCKS = 128  # Each reads all of its weight's records.
+# Each reads all of its weight's records, which is nearly all the work where the copies are kept.
+_MOST_SCALING_BLOCKS, _MOST_CONFIRMING_BLOCKS = 256, 64
 
 
 def pack_weight(copy: WeightCopy) -> Structure:
@@ -57,7 +58,7 @@ def _job(copy: WeightCopy, kept: bool) -> Structure:
         job.sharing, job.sharing_count = copy.records.pointer, copy.records.shape[0]
         job.facts = copy.float8.facts.pointer if copy.float8 else 0
         job.transposed_facts = copy.transposed.facts.pointer if copy.transposed else 0
-        job.blocks = min(job.weight.tiles, _MOST_SCALING_BLOCKS)
+        job.blocks = min(job.weight.tiles, _MOST_CONFIRMING_BLOCKS if kept else _MOST_SCALING_BLOCKS)
     if bias := copy.bias:
         job.bias, job.bias_size, job.bias_dtype = bias.pointer, bias.size, DTYPE_CODES[bias.dtype]
     return job
