@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import functools
 import operator
+from collections import deque
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
+from torch._C._dynamo.guards import TensorGuards
 
 from bert_parity.encoders.core.operation import Parts
 from bert_parity.encoders.core.parameters import ParameterGroup, find_group
@@ -55,15 +57,27 @@ def buffers_of(tensors: Iterable[torch.Tensor | None]) -> list[Any]:
     return [None if tensor is None else buffer_of(tensor) for tensor in tensors]
 
 
+_recent_groups: deque[tuple[Any, ParameterGroup]] = deque(maxlen=4)
+"""Each with the compiler's guard of its tensors' types, devices, dtypes, sizes and strides. That is one
+call for all of them, and holds no reference. It also depends on the thread's modes, such as autocast."""
+
+
 def group_of(tensors: Sequence[Any]) -> ParameterGroup | None:
     """This runs on every call of a model, so each question is put to all the tensors at once."""
     plain = torch.Tensor
+    for guard, known in tuple(_recent_groups):
+        same_kinds = len(tensors) == len(known.addresses) and guard.check(*tensors)
+        if same_kinds and tuple(map(plain.data_ptr, tensors)) == known.addresses:
+            return known
     if not set(map(type, tensors)) <= {plain, torch.nn.Parameter} or not all(
         map(plain.is_contiguous, tensors)
     ):
         return None
-    fingerprint = *map(plain.data_ptr, tensors), *map(plain.numel, tensors), *map(_DTYPE, tensors)
-    return find_group(fingerprint, lambda: buffers_of(tensors))
+    fingerprint = *map(plain.data_ptr, tensors), *map(plain.size, tensors), *map(_DTYPE, tensors)
+    if group := find_group(fingerprint, lambda: buffers_of(tensors)):
+        guard = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+        _recent_groups.appendleft((guard, group))
+    return group
 
 
 def tensors_in(found: Parts) -> list[torch.Tensor | None]:

@@ -95,6 +95,7 @@ def pretend(monkeypatch):
     """`pretend(memory)` puts a framework's host tensors on the pretend card."""
 
     def install(memory):
+        getattr(memory, "_recent_groups", []).clear()
         card, host_allocator = PretendCard(), memory._allocator(None)
 
         def poisoned(shape, dtype):
