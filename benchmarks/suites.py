@@ -24,7 +24,7 @@ SUITES: dict[str, tuple[str, ...]] = {
     },
     **{
         f"everyday-finetune-{job}": ("everyday.finetuning", f"{job}_cases")
-        for job in ("loop", "trainer", "lora", "captured")
+        for job in ("loop", "trainer", "collator", "lora", "captured")
     },
     **{
         f"everyday-{job}-{name}": ("everyday.sentences", "cases", call, size)

@@ -104,7 +104,20 @@ class _Clock(transformers.TrainerCallback):
             self.times.append(now())
 
 
-def _train(model: Any, workload: Workload, seeds: Sequence[int], every: int = 1) -> list[float]:
+def _pad(samples: list[dict[str, Any]]) -> Batch:
+    """What the tokenizer's own collator gives, which takes several times as long."""
+    longest = max(len(sample["input_ids"]) for sample in samples)
+    batch = {name: np.zeros((len(samples), longest), np.int64) for name in samples[0] if name != "labels"}
+    for name, array in batch.items():
+        for row, sample in zip(array, samples, strict=True):
+            row[: len(sample[name])] = sample[name]
+    labels = torch.tensor([sample["labels"] for sample in samples])
+    return {name: torch.from_numpy(array) for name, array in batch.items()} | {"labels": labels}
+
+
+def _train(
+    model: Any, workload: Workload, seeds: Sequence[int], every: int = 1, collator: Any = _pad
+) -> list[float]:
     """An epoch of `Trainer` over tokenised samples, which it pads. Seconds a step, by runs of `every`."""
     words = tokenizer()
     encoded = words([text for seed in seeds for text in workload.texts(seed)])
@@ -128,7 +141,7 @@ def _train(model: Any, workload: Workload, seeds: Sequence[int], every: int = 1)
         arguments._n_gpu = min(arguments.n_gpu, 1)  # Else `Trainer` spreads each batch over all of them.
         clock = _Clock(every)
         trainer = transformers.Trainer(
-            model, arguments, train_dataset=samples, processing_class=words, callbacks=[clock]
+            model, arguments, collator, train_dataset=samples, processing_class=words, callbacks=[clock]
         )
         trainer.remove_callback(transformers.PrinterCallback)
         if not np.isfinite(trainer.train().training_loss):
@@ -140,8 +153,11 @@ def _train(model: Any, workload: Workload, seeds: Sequence[int], every: int = 1)
 class _TrainerRace(Race):
     """`Trainer` owns its loop, so each contender makes one whole run, whose first steps warm it up."""
 
-    def __init__(self, models: _Models, workload: Workload, steps: int, warm_up: int) -> None:
+    def __init__(
+        self, models: _Models, workload: Workload, steps: int, warm_up: int, collator: Any = _pad
+    ) -> None:
         self._models, self._workload = {OURS: models.fused, STOCK: models.stock}, workload
+        self._collator = collator
         self._seeds, self._every = range(1, 1 + warm_up + ROUNDS * steps), steps
         first_steps = {
             name: Contender(functools.partial(_train, model, workload), lambda seed: [seed])
@@ -150,13 +166,19 @@ class _TrainerRace(Race):
         super().__init__(first_steps, steps, warm_up=0)
 
     def samples(self, name: str) -> list[float]:
-        seconds = _train(self._models[name], self._workload, self._seeds, self._every)
+        seconds = _train(self._models[name], self._workload, self._seeds, self._every, self._collator)
         return [1e3 * each for each in seconds[-ROUNDS:]]
 
 
 def trainer_cases(workload: Workload = BASE, steps: int = STEPS, warm_up: int = WARM_UP) -> list[Case]:
     models, goal = _Models(workload), Goal("Fine-tuning under Trainer", 3.0)
     return _TrainerRace(models, workload, steps, warm_up).cases(str(workload), DTYPE, [goal], models.verify)
+
+
+def collator_cases(workload: Workload = BASE, steps: int = STEPS, warm_up: int = WARM_UP) -> list[Case]:
+    models, goal = _Models(workload), Goal("Fine-tuning under Trainer, with DataCollatorWithPadding")
+    race = _TrainerRace(models, workload, steps, warm_up, transformers.DataCollatorWithPadding(tokenizer()))
+    return race.cases(str(workload), DTYPE, [goal], models.verify)
 
 
 def _with_lora(model: Any) -> Any:

@@ -29,7 +29,7 @@ def tiny(load):
     [
         ("encoding", "job_cases", (2.0, 1), "transformers"),
         ("finetuning", "loop_cases", (1, 1), "transformers"),
-        ("finetuning", "trainer_cases", (1, 1), "accelerate"),
+        ("finetuning", "collator_cases", (1, 1), "accelerate"),
         ("finetuning", "lora_cases", (1, 1), "peft"),
         ("sentences", "job_cases", ("SentenceTransformer.encode", 2), "sentence_transformers"),
         ("sentences", "job_cases", ("CrossEncoder.predict", 2), "sentence_transformers"),
