@@ -11,7 +11,7 @@ from bert_parity.parity.core.comparison import Comparison
 from bert_parity.parity.core.results import FAILED, PASSED, REFUSED, ScenarioResult
 from bert_parity.parity.core.settings import Settings
 from bert_parity.parity.core.sizes import oracle_module
-from bert_parity.parity.core.tensors import BACKWARD, CHAIN, Key
+from bert_parity.parity.core.tensors import BACKWARD, CHAIN, FORWARD, Key
 from bert_parity.parity.core.trace import RETURNED, SCENARIO, Tensors
 from bert_parity.parity.oracle.model import Oracle
 from bert_parity.parity.verdict import gaps
@@ -19,6 +19,10 @@ from bert_parity.parity.verdict.floors import FlooredReference
 from bert_parity.parity.verdict.judge import Judge, Judgement
 from bert_parity.parity.verdict.references import ModelReference, OracleReference, Reference
 from bert_parity.parity.verdict.returned import Outputs
+
+# Where a few near-ties of attention or two features carry the error, the honest run's is a few draws and may
+# be small by luck. A fault that such values bring out is an overflow or a leak, and is far larger.
+_EXTREME_FACTORS = {FORWARD: 3.0, BACKWARD: 10.0}
 
 
 class ScenarioTrace:
@@ -88,6 +92,8 @@ class SuiteJudge:
         for name, trace in traces.items():
             run, judgement = trace.header.scenarios[scenario.name], judgements.get(name, Judgement())
             comparisons = [replace(item, case=scenario.name) for item in judgement.comparisons]
+            if scenario.extreme:
+                comparisons = [_widened(item, _EXTREME_FACTORS[item.key.direction]) for item in comparisons]
             depth = scenario.fixture.config.num_hidden_layers
             if run.raised or run.wrong_shape or not gaps.essential(views[name].header, judgement, depth):
                 results[name] = scenario_result(
@@ -135,8 +141,9 @@ def loosened(result: ScenarioResult, factor: float) -> ScenarioResult:
     """With every allowance `factor` times as large."""
     if result.status != FAILED or result.reason or factor <= 1:
         return result
-    comparisons = [
-        replace(item, allowance=item.allowance.scaled(factor), passed=item.ratio <= factor)
-        for item in result.comparisons
-    ]
+    comparisons = [_widened(item, factor) for item in result.comparisons]
     return scenario_result(result.name, comparisons, changed=result.changed)
+
+
+def _widened(item: Comparison, factor: float) -> Comparison:
+    return replace(item, allowance=item.allowance.scaled(factor), passed=item.passed or item.ratio <= factor)

@@ -70,6 +70,10 @@ def test_a_whole_model_and_its_encoder(transformers, device, dtype, part):
     sweep([transformers.BertModel], SEEDS[part::PARTS], dtype, device, embeddings=True)
 
 
+def test_a_lucky_honest_run_on_extreme_values_raises_no_alarm():
+    assert_parity(torch_models()[0], seed=1, dtype="float16", device="cpu", scenarios="large-scores")
+
+
 @pytest.mark.paddle
 @pytest.mark.parametrize("part", range(PARTS))
 def test_paddles_encoder(part):
