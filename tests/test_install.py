@@ -140,6 +140,17 @@ def test_the_lowest_versions_that_are_declared(fresh, wheel):
         requirement.split(",")[0].replace(">=", "==")
         for requirement in (*project["dependencies"], *extras["torch"], *extras["paddle"])
     ]
-    fresh.add("torch,paddle,cuda12", wheel.as_uri(), *lowest)
+    fresh.add("torch,paddle", wheel.as_uri(), *lowest)
     fresh.check_a_tokenizer_of_transformers_5()
     fresh.check_a_published_model()
+
+
+@pytest.mark.install
+@pytest.mark.parametrize("major", [12, 13])
+def test_pytorch_resolves_with_the_extra_for_each_cuda(fresh, wheel, major):
+    requirement = f"bert-parity[torch,cuda{major}] @ {wheel.as_uri()}"
+    fresh.run("pip", "install", "--dry-run", "--report", "plan.json", requirement)
+    plan = json.loads((fresh.folder / "plan.json").read_text())["install"]
+    versions = {each["metadata"]["name"].lower(): each["metadata"]["version"] for each in plan}
+    assert {"torch", f"cupy-cuda{major}x"} <= versions.keys()
+    assert versions["cuda-bindings"].startswith(f"{major}.")
