@@ -18,8 +18,7 @@ from bert_parity.fixtures import BertConfig, InputError, ShardDataset
 # Token ids, segment ids, the mask, the masked words' labels and the next-sentence labels.
 Batch = tuple[np.ndarray, ...]
 
-READERS = 2  # For each training process.
-_BATCHES_AHEAD = 8
+_BATCHES_AHEAD = 4  # For each reader.
 
 
 def shard_files(paths: Sequence[str | Path]) -> list[Path]:
@@ -110,14 +109,15 @@ class Readers:
 
     stream: SampleStream  # Set in each reader.
 
-    def __init__(self, stream: SampleStream) -> None:
+    def __init__(self, stream: SampleStream, count: int) -> None:
         # Forked, since a new interpreter would import the framework again.
-        self._pool = ProcessPoolExecutor(READERS, multiprocessing.get_context("fork"), self._start, (stream,))
+        self._pool = ProcessPoolExecutor(count, multiprocessing.get_context("fork"), self._start, (stream,))
+        self._ahead = count * _BATCHES_AHEAD
         self._pool.submit(int).result()  # They start now, before there is a model to inherit.
 
     def batches(self, wanted: Iterator[range]) -> Iterator[Batch]:
         requests = (self._pool.submit(self._read, positions) for positions in wanted)
-        waiting = collections.deque(itertools.islice(requests, _BATCHES_AHEAD))
+        waiting = collections.deque(itertools.islice(requests, self._ahead))
         while waiting:
             waiting.extend(itertools.islice(requests, 1))
             yield waiting.popleft().result()

@@ -71,7 +71,7 @@ def run(
         options.eval_shards or [recipe.generated_shard(folder, config, 256, 1)]
     )
     stream = mlperf_data.SampleStream(training, config, options.seed)
-    with contextlib.closing(mlperf_data.Readers(stream)) as readers:
+    with contextlib.closing(mlperf_data.Readers(stream, options.readers)) as readers:
         learner = build(config)
         benchmark = Benchmark(options, learner, log, rank, ranks, _settings(options, config, training, ranks))
         if saved:

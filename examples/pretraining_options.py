@@ -31,6 +31,7 @@ LAMB_OPTIONS = {
         "help": "save the run here, and resume it if the file exists",
     },
     "--checkpoint-every": {"type": positive, "metavar": "STEPS", "help": "besides after each evaluation"},
+    "--readers": {"type": positive, "default": 4, "metavar": "N", "help": "for each process (default: 4)"},
     "--accumulate": {"type": positive, "default": 1, "metavar": "N", "help": "batches a step (default: 1)"},
     "--betas": {
         "type": number(float, lambda value: 0 <= value < 1, "at least 0 and less than 1"),

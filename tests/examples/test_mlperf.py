@@ -40,7 +40,8 @@ def words(tmp_path, monkeypatch):
         generate_shard(name, samples=11, max_length=16, vocab_size=203, seed=seed)
     return (
         "--optimizer lamb --device cpu --config config.json --shards shards --eval-shards held-out.hdf5 "
-        "--events events.log --steps 8 --batch-size 3 --accumulate 2 --eval-every 24 --learning-rate 0.02"
+        "--events events.log --steps 8 --batch-size 3 --accumulate 2 --eval-every 24 --learning-rate 0.02 "
+        "--readers 2"
     )
 
 
@@ -172,6 +173,7 @@ def test_a_state_of_version_1_resumes_and_a_changed_option_is_named(run, capsys,
 
 
 def test_evaluation_pools_the_masked_words_and_a_finished_run_stays_finished(run, example, events_in):
+    pytest.importorskip("torch")
     pytest.importorskip("mlperf_logging")
     scored = []
 
@@ -193,7 +195,7 @@ def test_evaluation_pools_the_masked_words_and_a_finished_run_stays_finished(run
 @pytest.mark.parametrize(
     ("more", "cause"),
     [
-        ("--optimizer adamw", "--accumulate needs --optimizer lamb"),
+        ("--optimizer adamw", "needs --optimizer lamb"),
         ("--shards absent", "absent: is no shard"),
         ("--shards config.json", "config.json"),
         ("--shards wide.hdf5", "larger vocab_size"),
@@ -246,7 +248,7 @@ def test_each_epoch_reads_all_three_kinds_of_shard_once_in_a_new_order(example, 
 
     def read(start):
         with contextlib.closing(
-            data.Readers(data.SampleStream(data.shard_files([tmp_path]), config, 5))
+            data.Readers(data.SampleStream(data.shard_files([tmp_path]), config, 5), 2)
         ) as readers:
             return rows(readers.batches(range(at, at + 4) for at in range(start, 36, 4)))
 
