@@ -126,7 +126,7 @@ def test_the_steps_are_those_of_hugging_face_s_model_under_a_plain_lamb(run, exa
 
 
 @pytest.mark.paddle
-@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize("dtype", ["float16", "float8"])
 def test_a_run_moves_between_the_frameworks_with_the_same_bits(run, monkeypatch, capsys, dtype):
     save = TrainingState.save
 
