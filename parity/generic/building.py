@@ -58,7 +58,9 @@ def _builder(target: Target, job: Job, is_reference: bool) -> Callable[[], Any]:
     folder = job.options["checkpoint"]
     if target.function is None and target.name == HUGGING_FACE:
         hugging_face.preload(target)
-        return lambda: hugging_face.pretrained(folder, job.options["head"], eager=is_reference)
+        return lambda: hugging_face.pretrained(
+            folder, job.options["head"], job.options["decoder"], eager=is_reference
+        )
     function = user_function(target)
     if not takes_config(function):
         return function

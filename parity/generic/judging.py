@@ -150,6 +150,8 @@ class Verdict:
             yield f"returns {some_of(account.extra_outputs)}, which the reference does not"
         if account.unused:
             yield f"has no partner for the reference's {some_of(account.unused)}"
+        if account.overwritten:
+            yield f"had other values in {some_of(account.overwritten)}, which the reference's replaced"
         if account.fixed_batch:
             yield f"takes only batches of {account.fixed_batch}"
         if guessed := sum(link["ambiguous"] for link in account.links):
@@ -169,8 +171,6 @@ class Verdict:
             yield f"its {some_of(account.unplaced)}, for which the reference has no partner"
         if account.unstored:
             yield f"the stored values of {some_of(account.unstored)}, which the export dropped or changed"
-        if account.overwritten:
-            yield f"its own values of {some_of(account.overwritten)}, which the reference's replaced"
         if self._left_out:
             name, why = next(iter(self._left_out.items()))
             yield f"{some_of(list(self._left_out))}, which the reference cannot run ({name}: {why})"

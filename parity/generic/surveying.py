@@ -15,7 +15,7 @@ from bert_parity.parity.generic.arguments import Arguments
 from bert_parity.parity.generic.batch import Batch, is_float
 from bert_parity.parity.generic.building import built
 from bert_parity.parity.generic.making import given_batch, made_batch
-from bert_parity.parity.generic.parameters import rounded, stirred
+from bert_parity.parity.generic.parameters import Slot, kind_of, rounded, stirred
 from bert_parity.parity.generic.subject import ModuleSubject, Wanted, shown
 from bert_parity.parity.generic.survey import RETURNED, STATE, Facts, named, write_survey
 from bert_parity.parity.generic.trials import LARGE_MODEL
@@ -58,6 +58,7 @@ def record(target: Target, given: Mapping[str, Any], job: Job, writer: TraceWrit
         saved_as = getattr(getattr(model.module, "config", None), "architectures", None) or [None]
         name = type(model.module).__name__
     del model
+    _mark_computed_buffers(target, job, slots, writer)
     small = sum(slot.size for slot in slots) <= LARGE_MODEL
     stir = job.options["stir"] and (small or untrained)
     for stirring in (True, False) if stir else (False,):
@@ -90,6 +91,26 @@ def reference_in(target: Target, job: Job, dtype: str, converted: bool = True) -
         if converted:
             model.convert()
         yield model
+
+
+def _mark_computed_buffers(target: Target, job: Job, slots: list[Slot], writer: TraceWriter) -> None:
+    """A table of positions is code, not weights: giving it to the target would hide a fault in its own.
+
+    Such a buffer stays the same under another seed, though the parameters change.
+    """
+    buffers = [slot for slot in slots if slot.saved and not slot.learned and kind_of(slot.name) == "weight"]
+    if not any(slot.size > 1 for slot in buffers):
+        return
+    reseeded = replace(job, settings=replace(job.settings, seed=job.settings.seed ^ 1))
+    with reference_in(target, reseeded, "float32", converted=False) as model:
+
+        def stays(slot: Slot) -> bool:
+            array = rounded(model.read(slot.name), job.settings.dtype if slot.learned else "float32")
+            return np.array_equal(array, writer.read(STATE, named(slot.name)))
+
+        if not all(stays(slot) for slot in slots if slot.learned):
+            for slot in filter(stays, buffers):
+                slot.saved = False
 
 
 def _outputs(model: ModuleSubject, batch: Batch) -> dict[str, np.ndarray]:

@@ -189,9 +189,7 @@ class _Recording:
         self.account.overwritten = [
             link.target.name
             for link in ([] if same else first.links)
-            if not link.reference.slot.learned
-            and link.how == "name"
-            and kind_of(link.target.name) == "weight"
+            if not link.reference.slot.learned and kind_of(link.target.name) == "weight"
             if link.target.slot.size > 1 and self._same_values(model, link.reference, link.target) is None
         ]
         if any(link.how == "order" for link in first.links):

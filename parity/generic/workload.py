@@ -165,6 +165,7 @@ class GenericWorkload(Workload[ModelSummary]):
 
     def _submit(self, model: Target, recorder: Any, feeds: str | None, **options: Any) -> Future[Outcome]:
         options |= {"checkpoint": self._source.checkpoint, "config": self._source.config, "head": self._head}
+        options["decoder"] = any(name.startswith("decoder_") for name in self._source.inputs)
         job = Job(self.settings, feeds=feeds, recorder=recorder.__name__, options=options, keep_worker=True)
         return self._pool.submit(model, self._arrays, job, _SECONDS)
 

@@ -24,8 +24,11 @@ def checkpoint_config(folder: str) -> Any:
         raise InputError(f"{folder}: transformers cannot read its config ({first_line(error)}).") from error
 
 
-def pretrained(folder: str, head: bool, eager: bool) -> Module:
-    """With `head`, the task's model that the checkpoint was saved from, and its body's outputs too."""
+def pretrained(folder: str, head: bool, decoder: bool, eager: bool) -> Module:
+    """With `head`, the task's model that the checkpoint was saved from, and its body's outputs too.
+
+    Otherwise an encoder-decoder model is its encoder alone, unless `decoder`.
+    """
     transformers, config = _transformers(), checkpoint_config(folder)
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
@@ -40,11 +43,13 @@ def pretrained(folder: str, head: bool, eager: bool) -> Module:
     except Exception as error:  # The readers of its several formats have no common base.
         raise InputError(f"{folder}: transformers cannot load it ({first_line(error)}).") from error
     missing = sorted(report["missing_keys"])
+    if config.is_encoder_decoder and not (head or decoder):
+        model, missing = model.get_encoder(), [name for name in missing if not name.startswith("decoder.")]
     if any(name.startswith("pooler.") for name in missing):
         model.pooler = None  # It would be random.
     if missing := [name for name in missing if not name.startswith("pooler.") and "mask" not in name]:
         raise InputError(f"{folder}: it lacks {some_of(missing)}, which {type(model).__name__} needs.")
-    if model.base_model is not model:
+    if head and model.base_model is not model:
         _return_the_body_too(model)
     return model
 

@@ -82,6 +82,18 @@ def test_a_kept_weight_that_is_transposed_is_named(against):
     assert (result.cause, result.module) == ("weight-transposed", "right")
 
 
+def test_a_buffer_that_the_code_computes_is_not_replaced(against):
+    class Shifted(nn.Linear):
+        def __init__(self, wave):
+            super().__init__(6, 6)
+            self.register_buffer("table", wave(torch.arange(6.0)))
+
+        def forward(self, x):
+            return super().forward(x) + self.table
+
+    assert against(lambda: Shifted(torch.sin), lambda: Shifted(torch.cos), inputs=SAMPLES).exit_status == 1
+
+
 def test_a_parameter_with_no_partner_is_an_error(against):
     names = ("left", "right", "third")
     (result,) = against(branches, lambda: Branches(names, names), inputs=SAMPLES).targets

@@ -23,9 +23,6 @@ class Library:
         initial = self.nn.initializer.Assign(array)
         return self.lib.create_parameter(array.shape, "float32", default_initializer=initial)
 
-    def tensor(self, array):
-        return (self.lib.tensor if self.is_torch else self.lib.to_tensor)(np.float32(array))
-
     def permuted(self, x, *axes):
         return x.permute(axes) if self.is_torch else x.transpose(axes)
 
@@ -104,7 +101,7 @@ def language_model(framework="torch", renamed=False, faults=(), stored_transpose
         def __init__(self):
             super().__init__()
             random = np.random.default_rng(renamed)
-            self.register_buffer("offset", own.tensor(random.normal(size=WIDTH)))
+            self.register_buffer("offset", own.lib.randn([WIDTH]))
             self.declare(
                 words=own.nn.Embedding(WORDS, WIDTH),
                 blocks=own.List([Block(()), Block(faults)]),
