@@ -23,6 +23,7 @@ from bert_parity.parity.runners.spec import Job, Target
 def record(target: Target, _: object, job: Job, writer: TraceWriter, header: Header) -> None:
     """A file's first job: the dtype of its weights, and the sizes of input that it fixes or limits."""
     graph = files.load(target.name)
+    graph.describe(header)
     sequences = [item for item in graph.inputs if role_of(item.name) and len(item.shape or ()) == 2]
     images = [item.shape[2:] for item in graph.inputs if item.shape and len(item.shape) == 4]
     header.dtype = weights_dtype(graph) or header.dtype

@@ -43,7 +43,7 @@ def pretrained(folder: str, head: bool, decoder: bool, eager: bool) -> Module:
     except Exception as error:  # The readers of its several formats have no common base.
         raise InputError(f"{folder}: transformers cannot load it ({first_line(error)}).") from error
     missing = sorted(report["missing_keys"])
-    if config.is_encoder_decoder and not (head or decoder):
+    if hasattr(model, "encoder") and hasattr(model, "decoder") and not (head or decoder):
         model, missing = model.get_encoder(), [name for name in missing if not name.startswith("decoder.")]
     if any(name.startswith("pooler.") for name in missing):
         model.pooler = None  # It would be random.
