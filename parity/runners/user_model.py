@@ -95,6 +95,9 @@ def _body(module: Module) -> Module:
 
 def takes_config(function: Callable[..., Any]) -> bool:
     """Whether it has a parameter that can be given by position, even an optional one."""
+    # `AutoModel.from_config` wraps a bound method, and `signature` would drop its config as a second `cls`.
+    if inspect.ismethod(function) and inspect.ismethod(wrapped := inspect.unwrap(function)):
+        function = wrapped
     try:
         inspect.signature(function).bind_partial(None)
     except TypeError:
