@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import fnmatch
+import functools
 import json
 import os
 import subprocess
@@ -55,6 +56,7 @@ def _measure(suites: list[str], jobs: int | None, commit: str | None) -> tuple[d
 
 
 def _publish(run: dict[str, Any]) -> None:
+    RESULTS.write_text(json.dumps(run, indent=1) + "\n")
     report.rewrite_page(ROOT / "docs" / "performance.md", run)
     report.draw_chart(ROOT / "docs" / "performance.png", run["results"], run["card"])
 
@@ -65,10 +67,18 @@ def main() -> int:
     parser.add_argument("--jobs", type=int, help="suites that are prepared at once")
     parser.add_argument("--json", type=Path, help="write the results here, and leave the docs alone")
     parser.add_argument("--commit", help="the commit to record, in a copy without git history")
-    parser.add_argument("--publish", action="store_true", help="only rewrite the docs from results.json")
+    parser.add_argument(
+        "--publish",
+        nargs="*",
+        type=Path,
+        metavar="JSON",
+        help="measure nothing: put the suites of these runs into results.json, and rewrite the docs from it",
+    )
     options = parser.parse_args()
-    if options.publish:
-        _publish(json.loads(RESULTS.read_text()))
+    if options.publish is not None:
+        _publish(
+            functools.reduce(report.merged, (json.loads(x.read_text()) for x in (RESULTS, *options.publish)))
+        )
         return 0
     for pattern in options.suites:
         if not fnmatch.filter(SUITES, pattern):
@@ -79,10 +89,9 @@ def main() -> int:
     suites = [name for name in SUITES if any(fnmatch.fnmatch(name, p) for p in options.suites or ["*"])]
     run, errors = _measure(suites, options.jobs, options.commit)
     # Only a whole, clean run replaces the published figures.
-    path = options.json or (None if options.suites or errors else RESULTS)
-    if path:
-        path.write_text(json.dumps(run, indent=1) + "\n")
-    if path == RESULTS:
+    if options.json:
+        options.json.write_text(json.dumps(run, indent=1) + "\n")
+    elif not (options.suites or errors):
         _publish(run)
     return 1 if errors else 0
 

@@ -61,9 +61,23 @@ def line(row: Row) -> str:
     return "| " + " | ".join([*row[:-2], f"{row.target} {verdict}".strip()]) + " |"
 
 
+def merged(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
+    """`new`, with the suites that only `old` has. Those keep their commit."""
+    if (old["card"], old["versions"]) != (new["card"], new["versions"]):
+        raise ValueError("runs on different cards or libraries cannot share a table")
+    measured, order = {result["suite"] for result in new["results"]}, list(SUITES)
+    kept = [{"commit": old["commit"]} | x for x in old["results"] if x["suite"] not in measured]
+    return new | {"results": sorted(kept + new["results"], key=lambda result: order.index(result["suite"]))}
+
+
 def tables(run: dict[str, Any]) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in run["versions"].items())
     lines = [f"Measured on one {run['card']} at commit `{run['commit']}`, with {versions}.", ""]
+    others: dict[str, dict[str, None]] = {}
+    for result in run["results"]:
+        if result.get("commit", run["commit"]) != run["commit"]:
+            others.setdefault(result["commit"], {})[f"`{result['suite']}`"] = None
+    lines[1:1] = [f"At `{commit}`: {', '.join(suites)}." for commit, suites in others.items()]
     lines += [
         "| Row | Workload | Dtype | Ours | Best peer | Ratio | Target |",
         "|---|---|---|---|---|---|---|",

@@ -92,7 +92,7 @@ class EncoderLayer(LayerSpec, Operation):
     def _weights(self, ctx: Context, inputs: Buffers, directions: Sequence[str]) -> tuple[LayerWeights, Any]:
         """Master weights are converted again in backward. A saved copy would undo FSDP's sharding."""
         given = LayerWeights(*inputs[_WEIGHTS])
-        checked = [checked_float(ctx, *named) for named in zip(_WEIGHT_NAMES, given, strict=True) if named[1]]
+        checked = [checked_float(ctx, name, x) for name, x in zip(_WEIGHT_NAMES, given, strict=True) if x]
         if self.dtype != FLOAT8:
             converted = iter(ops.convert_all(ctx, checked, self.dtype))
             return LayerWeights._make([weight and next(converted) for weight in given]), ops

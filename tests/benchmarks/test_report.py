@@ -30,3 +30,12 @@ def test_a_suite_without_results_is_named(report, run):
     assert "`serving`" not in report.tables(run)
     run["results"] = [result for result in run["results"] if result["suite"] != "serving"]
     assert re.search("did not measure: .*`serving`", report.tables(run))
+
+
+def test_a_partial_run_replaces_its_own_suites(report, run):
+    serving = [{**result, "commit": "abc"} for result in run["results"] if result["suite"] == "serving"]
+    both = report.merged(run, run | {"commit": "abc", "results": serving})
+    assert len(both["results"]) == len(run["results"])
+    assert re.search(f"at commit `abc`.*At `{run['commit']}`: `(?!serving)", report.tables(both), re.DOTALL)
+    with pytest.raises(ValueError, match="different cards"):
+        report.merged(run, run | {"card": "another"})

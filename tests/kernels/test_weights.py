@@ -8,7 +8,7 @@ import pytest
 
 from bert_parity.kernels import ops
 from bert_parity.kernels.core.buffer import NUMPY_DTYPES
-from bert_parity.kernels.core.indices import RowSource
+from bert_parity.kernels.core.indices import Labels, RowSource
 from bert_parity.kernels.core.weights import (
     GROWTH_STEPS,
     GradientRule,
@@ -174,3 +174,28 @@ def test_an_overflow_skips_the_step_and_the_scale_adapts(rig, gradient, since, a
     for tensor in tensors:
         untouched = rig.get(tensor.weight.master).tolist() == [1, 2] and not rig.get(tensor.mean).any()
         assert untouched == (after[0] == 0)
+
+
+def test_a_small_update_for_the_sanitizer(gpu_rig):
+    rig, ctx, hopper = gpu_rig, gpu_rig.ctx, gpu_rig.ctx.queue.hopper
+    (master, values), (x, _), (gain, _) = (
+        rig.normal("float32", 80, 144),
+        rig.normal("bfloat16", 70, 144),
+        rig.normal("bfloat16", 144),
+    )
+    copies = ops.allocate_copies(ctx, [master], Forms("bfloat16", hopper, hopper), kept=True)
+    ops.refresh_copies(ctx, copies.parts, kept=True)
+    results = [ops.linear(ctx, x, copies.rounded)[0]]
+    if hopper:
+        rows = ops.empty_float8(ctx, x.shape)
+        ops.layer_norm_gradient(
+            ctx, x, x, ops.layer_norm(ctx, x, gain, gain, 1e-5, float8=rows).statistics, gain, float8=rows
+        )
+        hidden = ops.float8_product(ctx, rows, copies.float8, activation="gelu_erf")
+        results.append(ops.float8_product(ctx, hidden.float8, copies.transposed, residual=x).out)
+    labels = Labels(rig.put(np.arange(70), "int32"), 70, 77)
+    loss, _, figures = ops.cross_entropy(ctx, results[0], labels)
+    results.append(ops.cross_entropy_gradient(ctx, loss, results[0], labels, figures))
+    tensors, settings = [tensor_for(rig, copies.parts[0], values)], rig.put([SETTINGS], "float32")
+    results.append(ops.lamb_step(ctx, tensors, settings, counters_for(rig), GradientRule(1.0)))
+    assert all(np.isfinite(rig.get(result)).all() for result in (*results, master))

@@ -57,7 +57,8 @@ def step(
     counts = [min(weight.tiles, _MOST_BLOCKS) for weight in weights]
     gradient_squares, squares = (queue.empty((sum(counts), width), "float32") for width in (1, 2))
     decision = queue.empty((2,), "float32")
-    jobs, first = [], 0
+    jobs: list[Job] = []
+    first = 0
     for tensor, weight, blocks in zip(tensors, weights, counts, strict=True):
         parameters = _JOB(
             weight=weight,
