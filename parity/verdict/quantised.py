@@ -97,7 +97,7 @@ class QuantisedTrace:
         if fixture.tokens and (tables := self._stored(EMBEDDINGS)):
             x = embed(fixture.tokens, {**fixture.outer_weights, **tables}, fixture.config.layer_norm_eps)
         x = x.reshape(len(self._real), -1).astype(np.float64)
-        x = self._scheme.rounded(x) if self._scheme.everywhere else x
+        x = self._scheme.rounded(x) if self._scheme.static else x
         for index in range(self._oracle.depth):
             x = self._quantised(index, x, alone=False)
         return self._oracle.output(), x[self._real]

@@ -106,6 +106,12 @@ def record_weights(
     part that gives wrong results, and only if no right part lacks it too.
     """
     parts, precision = list(_parts(graph, layout, chain.depth)), chain.job.settings.precision
+    # A final norm counts with the last layer, but lies beyond that layer's end.
+    parameters = {
+        key: array
+        for key, array in parameters.items()
+        if not (key.name.startswith("final_norm.") and any(stored.holding(graph.constants, array, precision)))
+    }
     results = [
         stored.differing(
             part.constants,

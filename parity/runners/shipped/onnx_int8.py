@@ -19,6 +19,7 @@ Node = onnx.NodeProto
 
 _MOVES = ("Gather", "Identity", "Reshape", "Slice", "Split", "Squeeze", "Transpose", "Unsqueeze")
 _LINEAR = ("Add", "Conv", "Gemm", "MatMul")
+_NORMS = ("LayerNormalization", "ReduceMean")  # The second is the first step of one that is spelled out.
 _UNCOVERED = ("QLinear", "QGemm", "QOrdered", "ConvInteger", "MatMulNBits", "MatMulBnb4", "GatherBlockQuant")
 # A calibrated range has to hold every batch, and a symmetric one both signs: one batch may use half of it.
 _STATIC_LEVELS = 128
@@ -72,9 +73,12 @@ class Unrounded:
 
     def _scheme(self, operators: set[str]) -> Quantisation | None:
         if "QuantizeLinear" in operators:
-            return Quantisation("static int8 (QDQ)", _STATIC_LEVELS, everywhere=True, static=True)
+            norms = (node for node in self.nodes if node.op_type in _NORMS)
+            rounds_sums = any(self._made_by(node.input[0]) == "DequantizeLinear" for node in norms)
+            name = "static int8 (QDQ)"
+            return Quantisation(name, _STATIC_LEVELS, products=True, everywhere=rounds_sums, static=True)
         if operators & {"DynamicQuantizeLinear", "DynamicQuantizeMatMul"}:
-            return Quantisation("dynamic int8", 256, everywhere=not self._only_dense)
+            return Quantisation("dynamic int8", 256, products=not self._only_dense)
         return Quantisation("int8 weights") if operators else None
 
     def _quantise(self, node: Node) -> None:
@@ -85,7 +89,7 @@ class Unrounded:
         if (zero == np.iinfo(zero.dtype).min).all():
             # The range starts at 0. After a linear step that is how a ReLU is kept. Elsewhere the lowest
             # value merely rounded to 0, and what lies a whole step lower is lost, as a mask may be.
-            is_relu = x in self._makers and self._makers[x].op_type in _LINEAR
+            is_relu = self._made_by(x) in _LINEAR
             lost = self._new("Less", steps, self._constant(0.0 if is_relu else -1.0))
             steps = self._new("Where", lost, self._constant(0.0), steps)
         self._finish(node, steps, private=True)
@@ -163,9 +167,12 @@ class Unrounded:
             scale
         ]
 
+    def _made_by(self, tensor: str) -> str:
+        return self._makers[tensor].op_type if tensor in self._makers else ""
+
     def _source(self, integers: str) -> str:
         """Behind the steps that only move them."""
-        while integers in self._makers and self._makers[integers].op_type in _MOVES:
+        while self._made_by(integers) in _MOVES:
             integers = self._makers[integers].input[0]
         return integers
 

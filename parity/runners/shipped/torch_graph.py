@@ -35,7 +35,22 @@ def load(path: Path) -> Graph:
     # A program names the class that its model returned, and PyTorch knows it only once it is imported.
     for module in set(_OUTPUT_MODULES.findall(b"".join(graphs))):
         importlib.import_module(module.decode())
-    return _Exported(move_to_device_pass(torch.export.load(path), "cpu"))
+    program = torch.export.load(path)
+    if _is_quantised(program):
+        raise InputError(
+            f"{path}: a quantised program cannot be judged. Give a function that returns its module."
+        )
+    return _Exported(move_to_device_pass(program, "cpu"))
+
+
+def _is_quantised(program: torch.export.ExportedProgram) -> bool:
+    stored = {**program.state_dict, **program.constants}.values()
+    return any(
+        "quantize" in str(node.target) for node in program.graph.nodes if node.op == "call_function"
+    ) or any(
+        type(item).__module__.startswith("torchao") or getattr(item, "dtype", None) == torch.int8
+        for item in stored
+    )
 
 
 class _Exported(Graph):
