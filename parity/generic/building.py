@@ -39,7 +39,7 @@ def built(target: Target, job: Job, dtype: str, is_reference: bool = False) -> I
         framework = next((item for item in frameworks.values() if isinstance(model, item.module_type)), None)
         if framework is not None:
             backend = stack.enter_context(serving(framework, is_fused(framework, model), job))
-            kind = ModuleSubject
+            kind: type[ModuleSubject] = ModuleSubject
             if framework.name == "torch" and not is_reference:
                 from bert_parity.parity.generic.int8 import Int8Subject  # These import PyTorch.
                 from bert_parity.parity.runners.int8_linears import stand_ins

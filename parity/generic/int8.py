@@ -25,7 +25,7 @@ class Int8Subject(ModuleSubject):
             slot.transposed = False
 
     def unround(self, parameters: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-        roundings = {}
+        roundings: dict[str, np.ndarray] = {}
         for name in self._linears.keys() & parameters.keys():
             values, steps = self._linears[name].stored()
             restored, found = before_rounding({name: values}, {name: steps}, {name: parameters[name]})

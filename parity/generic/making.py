@@ -79,8 +79,8 @@ def _guesses(model: ModuleSubject, seed: int, image: Sequence[int] | None) -> It
     first = first if first in arguments.names and not arguments.required else next(iter(arguments.names), "")
     sizes = _with_limits(model, Batch({}))
     if first == "pixel_values" and config is not None:
-        side = image or getattr(config, "image_size", _USUAL_SIDE)
-        shape = (_IMAGES, getattr(config, "num_channels", 3), *np.broadcast_to(side, 2).tolist())
+        side = getattr(config, "image_size", _USUAL_SIDE)
+        shape = (_IMAGES, getattr(config, "num_channels", 3), *(image or np.broadcast_to(side, 2).tolist()))
         yield replace(sizes, arrays={first: draws.normal(seed, first, shape)})
     matrices = [slot for slot in model.slots if slot.learned and len(slot.shape) == 2]
     owner = (

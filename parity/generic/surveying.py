@@ -1,7 +1,6 @@
 """The reference's first job: keep its weights, settle the batch, and see that it can serve at all."""
 
 import contextlib
-import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
@@ -49,8 +48,8 @@ def record(target: Target, given: Mapping[str, Any], job: Job, writer: TraceWrit
         )
         if batch.real is not None and (length := job.options["length"]):
             batch = replace(batch.with_length(length), fixed=True)
-        elif batch.real is not None and batch.real.shape[1] > (longest := job.options["longest"] or math.inf):
-            batch = batch.with_length(longest)
+        elif batch.real is not None and (longest := job.options["longest"]):
+            batch = batch.with_length(min(longest, batch.real.shape[1]))
         model.watch = watcher = Watcher(model.framework, model.module)
         outputs = _outputs(model, batch)
         _require_usable(outputs)

@@ -43,5 +43,4 @@ class _ScaledGradient(torch.autograd.Function):
 
 scaled = _on_output(lambda x: x * 1.01)
 scaled_gradient = _on_output(_ScaledGradient.apply)
-detached = _on_output(torch.Tensor.detach)
 scaled_when_long = _on_output(lambda x: x * (1.01 if x.shape[1] > 64 else 1))

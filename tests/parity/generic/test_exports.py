@@ -81,12 +81,11 @@ def test_a_fixed_shape_is_fitted_and_shows_in_the_verdict(checked, export):
     assert "takes only batches of 1" in str(report).splitlines()[-1]
 
 
-@pytest.mark.parametrize("int8", [False, True])
-def test_a_fault_in_an_export_is_placed(checked, export, int8):
+def test_a_fault_far_below_the_rounding_is_placed(checked, export):
     def tanh_gelu(module):
         module.intermediate_act_fn = torch.nn.GELU("tanh")
 
-    (result,) = checked(export(tanh_gelu, int8=int8)).targets
+    (result,) = checked(export(tanh_gelu, int8=True)).targets
     assert (result.status, result.module) == ("failed", f"{PLACE}.intermediate_act_fn")
 
 

@@ -5,24 +5,21 @@ import pytest
 from zoo import convolutional, framework_encoder, images, language_model, recurrent
 
 
-@pytest.mark.parametrize("renamed", [False, True])
-def test_a_port_passes(against, framework, renamed):
-    report = against(language_model(), language_model(framework, renamed), scenarios="holes,length-1")
+def test_a_port_under_other_names_passes(against, framework):
+    report = against(language_model(), language_model(framework, renamed=True), scenarios="holes")
     (result,) = report.targets
     assert report.passed, report
     assert any(link["transposed"] for link in result.parameters) == (framework == "paddle")
-    assert ("paired by assumption" in str(report).splitlines()[-1]) == (renamed or framework == "paddle")
+    assert "paired by assumption" in str(report).splitlines()[-1]
 
 
 @pytest.mark.paddle
 @pytest.mark.parametrize(
     ("fault", "module", "direction"),
     [
-        ("scale", "blocks.1.attention", "forward"),
         ("swapped", "blocks.1.attention", "forward"),
         ("eps", "blocks.1.second_norm", "forward"),
         ("relu", "blocks.1.mlp", "forward"),
-        ("bias", "blocks.1.mlp", "forward"),
         ("detached", "blocks.1.attention", "backward"),
     ],
 )

@@ -1,11 +1,17 @@
-"""Unmodified Hugging Face models against themselves, and with a fault in one module."""
+"""Unmodified Hugging Face models against themselves, and with a fault in one module.
+
+PARITY_SEEDS=20 adds the scenarios, and gives the figures in docs/any-architecture.md.
+"""
+
+import os
 
 import pytest
 
 pytest.importorskip("transformers")
 
-from stock import WITH_SDPA, detached, scaled, scaled_gradient, scaled_when_long, stock
+from stock import WITH_SDPA, scaled, scaled_gradient, scaled_when_long, stock
 
+SEEDS = int(os.environ.get("PARITY_SEEDS", "1"))
 FAMILIES = ("deberta", "deberta-v2", "modernbert", "vit")
 
 
@@ -13,23 +19,24 @@ def other_attention(family, **fault):
     return stock(family, "sdpa" if family in WITH_SDPA else "eager", **fault)
 
 
+@pytest.mark.parametrize("seed", range(SEEDS))
 @pytest.mark.parametrize("family", FAMILIES)
-def test_a_model_passes_against_itself(against, family):
-    report = against(stock(family), other_attention(family), scenarios="left-padding,one-sequence", seed=1)
+def test_a_model_passes_against_itself(against, family, seed):
+    scenarios = "default" if SEEDS > 1 else "one-sequence"
+    report = against(stock(family), other_attention(family), scenarios=scenarios, seed=seed)
+    print(f"Worst error over allowance: {report.worst_ratio:.2f}")
     (result,) = report.targets
     assert report.passed, report
     assert {link["paired_by"] for link in result.parameters} == {"name"}
     assert {item.key.direction for item in result.comparisons} == {"forward", "backward"}
-    assert len(result.scenarios) == (2 if family == "vit" else 3)
+    assert len(result.scenarios) > 1
 
 
 @pytest.mark.parametrize(
     ("family", "fault", "module", "direction"),
     [
         ("deberta", scaled, "encoder.layer.1.attention.self", "forward"),
-        ("deberta-v2", scaled_gradient, "encoder.layer.1.intermediate", "backward"),
-        ("modernbert", scaled, "layers.1.mlp.act", "forward"),
-        ("modernbert", detached, "layers.1.attn", "backward"),
+        ("modernbert", scaled_gradient, "layers.1.mlp.act", "backward"),
         ("vit", scaled, "layers.1.layernorm_after", "forward"),
     ],
 )

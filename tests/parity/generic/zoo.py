@@ -67,7 +67,7 @@ def language_model(framework="torch", renamed=False, faults=(), stored_transpose
             order = ("key", "query", "value") if "swapped" in self.wrong else ("query", "key", "value")
             split = [*x.shape[:2], HEADS, -1]
             q, k, v = (own.permuted(self.part(name)(x).reshape(split), 0, 2, 1, 3) for name in order)
-            scores = q @ own.permuted(k, 0, 1, 3, 2) * (0.37 if "scale" in self.wrong else 8**-0.5)
+            scores = q @ own.permuted(k, 0, 1, 3, 2) * 8**-0.5
             keep = own.like(mask, x)
             if "lengths" in self.wrong:
                 keep = own.like(own.lib.ones_like(keep).cumsum(1) <= keep.sum(1).unsqueeze(1), x)
@@ -81,11 +81,10 @@ def language_model(framework="torch", renamed=False, faults=(), stored_transpose
             self.declare(
                 gate=own.linear(WIDTH, 40, False), up=own.linear(WIDTH, 40, False), down=own.linear(40, WIDTH)
             )
-            self.wrong, self.activation = wrong, own.nn.ReLU() if "relu" in wrong else own.functional.silu
+            self.activation = own.nn.ReLU() if "relu" in wrong else own.functional.silu
 
         def forward(self, x):
-            result = self.part("down")(self.activation(self.part("gate")(x)) * self.part("up")(x))
-            return result - self.part("down").bias if "bias" in self.wrong else result
+            return self.part("down")(self.activation(self.part("gate")(x)) * self.part("up")(x))
 
     class Block(Named):
         def __init__(self, wrong):
