@@ -56,6 +56,7 @@ def choose_workload(
     given = {name: value for name, value in options.items() if value is not None}
     stray = [name for name in given if name not in ("preset", "checkpoint", "text")]
     stray += ["save_failure"] * saves_failure + ["dropout above 0"] * bool(settings.dropout)
+    stray += ["dtype float8"] * (settings.dtype == "float8")
     if stray:
         raise InputError(
             f"--{stray[0].replace('_', '-')} does not apply to a model of any architecture. Leave it out."

@@ -1,6 +1,6 @@
 """Unmodified Hugging Face models against themselves, and with a fault in one module.
 
-PARITY_SEEDS=20 adds the scenarios, and gives the figures in docs/any-architecture.md.
+PARITY_SEEDS=20 adds the scenarios, as in docs/any-architecture.md.
 """
 
 import os
