@@ -67,9 +67,10 @@ def require_stock_code(path: str, cls: type) -> None:
             raise Obstacle(f"{path} runs a replaced {cls.__name__}.{name}")
 
 
-def require_stock(path: str, module: Any, cls: type) -> None:
-    if type(module) is not cls:
-        raise Obstacle(f"{path} is a {type(module).__module__}.{type(module).__name__}")
+def require_stock(path: str, module: Any, cls: Any) -> None:
+    found = type(module)
+    if found is not cls:
+        raise Obstacle(f"{path} is a {found.__module__}.{found.__name__}")
     require_stock_code(path, cls)
     if not vars(module).keys().isdisjoint(_METHODS):
         raise Obstacle(f"{path} has its own forward")

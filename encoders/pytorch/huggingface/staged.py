@@ -27,7 +27,7 @@ def pool(pooler: nn.Module, activation: nn.Module | None, hidden: torch.Tensor) 
 
 def _embed(model: Any, arguments: dict[str, Any]) -> torch.Tensor:
     family = model.family
-    given = {name: arguments.get(name) for name in _EMBEDDED if name in model.argument_names}
+    given: dict[str, Any] = {name: arguments.get(name) for name in _EMBEDDED if name in model.argument_names}
     if family.package == "modernbert":
         del given["position_ids"]
     elif family.package == "nomic_bert" and given["position_ids"] is None:

@@ -246,9 +246,13 @@ def inspect_whole(reader: Reader, model: Any, report: StockModel) -> WholeModel 
         reader.value(layer, "gradient_checkpointing") and reader.value(layer, "training")
         for layer in encoder.modules
     ]
+    bias = encoder.relative_bias
     in_layers = [
-        Weights(*map(layer.with_relative_bias, layer.weights, encoder.relative_bias))
-        for layer in encoder.layers
+        Weights(
+            x.with_relative_bias(x.weights.tables, bias.tables),
+            x.with_relative_bias(x.weights.names, bias.names),
+        )
+        for x in encoder.layers
     ]
     return WholeModel(
         embeddings=embeddings,
@@ -263,7 +267,7 @@ def inspect_whole(reader: Reader, model: Any, report: StockModel) -> WholeModel 
         else functools.partial(pool, pooler, activation),
         output=family.output,
         parameters=_Parameters.of(first, *in_layers, last),
-        outer_parameters=_Parameters.of(first, *[encoder.relative_bias] * len(in_layers), last),
+        outer_parameters=_Parameters.of(first, *[bias] * len(in_layers), last),
         default_ids=default_ids,
         modules_to_call=encoder.modules if tracks_input or any(checkpoints) else [],
         tracks_input=tracks_input,
