@@ -27,9 +27,15 @@ class EncoderProgram:
     """
 
     def __init__(
-        self, config: Any, dtype: str, *, training: bool = False, dropout_key: int | None = None
+        self,
+        config: Any,
+        dtype: str,
+        *,
+        training: bool = False,
+        dropout_key: int | None = None,
+        compute_dtype: str | None = None,
     ) -> None:
-        self.dtype = dtype
+        self.dtype, self._compute_dtype = dtype, compute_dtype
         self._scope, self._place = paddle.static.Scope(), current_place()
         with framework._dygraph_guard(None):
             self.program, startup = paddle.static.Program(), paddle.static.Program()
@@ -39,7 +45,7 @@ class EncoderProgram:
             self._executor.run(startup, scope=self._scope)
 
     def _build(self, config: Any, training: bool, dropout_key: int | None) -> None:
-        encoder = BertEncoder(config, dtype=self.dtype)
+        encoder = BertEncoder(config, dtype=self.dtype, compute_dtype=self._compute_dtype)
         for layer in encoder.sublayers(include_self=True):
             layer.training = training  # `eval()` would switch every layer of the process
         parameters = dict(encoder.named_parameters())

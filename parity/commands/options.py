@@ -11,7 +11,7 @@ from typing import Any
 
 from bert_parity.fixtures.core.atomic import write_text
 from bert_parity.fixtures.core.errors import InputError
-from bert_parity.fixtures.model.precision import PRECISIONS
+from bert_parity.fixtures.model.precision import CHECKED
 from bert_parity.fixtures.scenarios.fixture import Fixture
 from bert_parity.fixtures.scenarios.generate import PRESETS
 from bert_parity.fixtures.scenarios.plans import DEFAULT, GROUPS
@@ -113,7 +113,7 @@ def add_python_option(parser: argparse.ArgumentParser) -> None:
 
 
 def add_dtype_option(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--dtype", choices=list(PRECISIONS), default="float32", help="default: float32")
+    parser.add_argument("--dtype", choices=list(CHECKED), default="float32", help="default: float32")
 
 
 def add_lineup_options(parser: argparse.ArgumentParser) -> None:

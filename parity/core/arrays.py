@@ -46,7 +46,7 @@ def release_memory(xp: ModuleType) -> None:
 def round_to(array: Array, precision: Precision) -> Array:
     """float32 values that `precision` can store."""
     single = array.astype(np.float32, copy=False)
-    if precision == BFLOAT16:  # CuPy has no such type.
+    if precision.stored == BFLOAT16.stored:  # CuPy has no such type.
         return keep_mantissa(single, precision.mantissa_bits)
     return precision.store(single).astype(np.float32, copy=False)
 

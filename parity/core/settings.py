@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from bert_parity.fixtures.core.errors import InputError
-from bert_parity.fixtures.model.precision import PRECISIONS, Precision
+from bert_parity.fixtures.model.precision import CHECKED, Precision
 from bert_parity.fixtures.scenarios.plans import DEFAULT, OWN, names_in, split_names
 
 DEVICES = ("auto", "cpu", "cuda")
@@ -44,7 +44,7 @@ class Settings:
     skip_scenarios: str = ""
 
     def __post_init__(self) -> None:
-        for name, choices in (("dtype", PRECISIONS), ("device", DEVICES), ("mask", tuple(MASK_CONVENTIONS))):
+        for name, choices in (("dtype", CHECKED), ("device", DEVICES), ("mask", tuple(MASK_CONVENTIONS))):
             if getattr(self, name) not in choices:
                 raise InputError(f"--{name} is {getattr(self, name)!r}. Give one of {', '.join(choices)}.")
         if self.dropout is not None and not 0 <= self.dropout < 1:
@@ -65,7 +65,16 @@ class Settings:
 
     @property
     def precision(self) -> Precision:
-        return PRECISIONS[self.dtype]
+        return CHECKED[self.dtype]
+
+    @property
+    def stored_dtype(self) -> str:
+        """Of the weights and inputs that a target is given."""
+        return self.precision.stored.name
+
+    def refuse_float8(self, what: str) -> None:
+        if self.precision.scaled_operands:
+            raise InputError(f"--dtype float8 does not apply to {what}. Give {self.stored_dtype}.")
 
     @property
     def dropout_key(self) -> int:

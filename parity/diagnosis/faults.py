@@ -13,6 +13,7 @@ from bert_parity.parity.core.tensors import BACKWARD, FORWARD
 from bert_parity.parity.diagnosis import (
     attention_faults,
     block_faults,
+    float8_faults,
     overflows,
     position_faults,
     stale_state,
@@ -283,6 +284,11 @@ KNOWN = {
         "Keep nothing between calls: save tensors for backward by call, and return a new tensor each time",
         stale_state.in_layer,
         needs_scenario=True,
+    ),
+    "float8-scale": KnownFault(
+        "Update each FP8 scale from its tensor's peak, and undo a product with the scales that it used",
+        float8_faults.wrong_scale,
+        yields=True,
     ),
     "rotary-pairing": KnownFault(
         "Pair feature m of each head with m + d/2, and turn (x, y) to (x cos - y sin, y cos + x sin)",

@@ -50,6 +50,7 @@ class GenericWorkload(Workload[ModelSummary]):
 
     def __init__(self, source: Source, settings: Settings) -> None:
         super().__init__(settings)
+        settings.refuse_float8("a model of any architecture")
         self._source, self._head = source, False
         self._arrays = {name: value for name, value in source.inputs.items() if isinstance(value, np.ndarray)}
         self._verdicts: dict[str, Verdict] = {}

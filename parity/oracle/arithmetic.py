@@ -8,7 +8,7 @@ import numpy as np
 
 from bert_parity.fixtures.model.precision import FLOAT32, Precision
 from bert_parity.fixtures.scenarios import draws
-from bert_parity.parity.core.arrays import Array, module_of, round_to
+from bert_parity.parity.core.arrays import Array, keep_mantissa, module_of, round_to
 
 # Adding n terms of random sign one after another, the worst order in real use, leaves a relative error
 # of about this many unit roundoffs times sqrt(n).
@@ -16,6 +16,7 @@ SEQUENTIAL_SUM = 0.3
 # Fused attention runs float32 on tensor cores as three TF32 products. That drops the low halves' product,
 # about 4 roundoffs, and the sums are cut off rather than rounded, so their error grows with n itself.
 _ATTENTION_PRODUCTS = ("scores", "context", "dv", "dp", "dq", "dk")
+_OUTER_PRODUCTS = ("pooler", "embeddings.projection")
 _SPLIT_PRODUCT, _TRUNCATED_SUM = 4.0, 0.1
 # Abramowitz and Stegun, formula 7.1.26: the least exact erf in real use. PyTorch's GELU has it on many CPUs.
 _ERF_SCALE = 0.3275911
@@ -67,7 +68,8 @@ class Honest(Exact):
 
     BLAS sums in blocks, which is kinder than the single running sum of a GPU thread. So in float32, where
     it matters, each sum is also given the error of that order. Likewise erf and the backward pass's softmax
-    take the least exact form in real use.
+    take the least exact form in real use. In float8, every product of a layer's dense modules, forward and
+    backward, has both operands in FP8.
     """
 
     dtype = np.float32
@@ -80,6 +82,8 @@ class Honest(Exact):
         return round_to(value, self._precision)
 
     def product(self, site: str, left: Array, right: Array) -> Array:
+        if self._precision.scaled_operands and site not in (*_ATTENTION_PRODUCTS, *_OUTER_PRODUCTS):
+            left, right = round_to_float8(left), round_to_float8(right)
         terms = left.shape[-1]
         roundoffs = SEQUENTIAL_SUM * math.sqrt(terms)
         if site in _ATTENTION_PRODUCTS:
@@ -124,6 +128,18 @@ class Honest(Exact):
         pattern = _noise(xp)[self._offset : self._offset + min(sums.size, _NOISE_LENGTH)]
         noise = xp.tile(pattern, -(-sums.size // _NOISE_LENGTH))[: sums.size].reshape(sums.shape)
         return sums + sums * noise * np.float32(roundoffs * FLOAT32.unit_roundoff)
+
+
+def round_to_float8(value: Array) -> Array:
+    """To E4M3, under one scale for the tensor: the power of two that puts its peak in [64, 128).
+
+    E4M3 reaches 448, so that is about the headroom that a scale taken from earlier calls needs.
+    """
+    xp, peak = module_of(value), float(abs(value).max()) if value.size else 0.0
+    scale = np.float32(2.0 ** max(math.frexp(peak)[1] - 7, -120))
+    scaled = value / scale
+    subnormal = xp.rint(scaled * 2**9) / 2**9
+    return xp.where(abs(scaled) < 2**-6, subnormal, keep_mantissa(scaled, 3)) * scale
 
 
 @cache

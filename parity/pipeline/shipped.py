@@ -42,6 +42,8 @@ def fitted(
 
 def with_dtype_of(headers: Sequence[Header], settings: Settings) -> Settings:
     """The dtype of the files' weights takes the place of the default."""
+    if headers:
+        settings.refuse_float8("a shipped file")
     if len(dtypes := {header.dtype for header in headers} & PRECISIONS.keys()) > 1:
         raise InputError(f"The files hold {' and '.join(sorted(dtypes))} weights. Check each by itself.")
     return replace(settings, dtype=dtypes.pop()) if dtypes and settings.dtype == "float32" else settings

@@ -38,6 +38,7 @@ _KEY_BIASES = "key_bias", "k_bias"  # Their gradients are zero in theory, and so
 class ModuleWorkload(Workload[Replacement]):
     def __init__(self, module: Replacement, settings: Settings) -> None:
         super().__init__(settings)
+        settings.refuse_float8("--module")
         module.require_measurable()
         require_memory(
             _BYTES_PER_ELEMENT * module.elements(), "This check", "Use a smaller batch, length or width."

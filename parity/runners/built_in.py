@@ -12,6 +12,7 @@ from bert_parity.fixtures.model.families import architecture_of
 from bert_parity.fixtures.scenarios.call import PLAIN, Call
 from bert_parity.fixtures.scenarios.fixture import Fixture
 from bert_parity.fixtures.scenarios.scenario import Scenario
+from bert_parity.kernels.core.float8 import WIDTH_MULTIPLE
 from bert_parity.parity.core.tensors import BACKWARD, FORWARD, Key
 from bert_parity.parity.runners.framework import Framework, framework_module, serving
 from bert_parity.parity.runners.module_runner import ModuleRunner
@@ -36,12 +37,27 @@ def opened(target: Target, fixture: Fixture, config: BertConfig, job: Job) -> It
     with framework.prepared(settings.seed), serving(framework, fused, job) as backend:
         if not fused and (beyond := set(architecture_of(config).beyond_bert) - {"shared layers"}):
             raise CannotRun(f"the framework's own encoder cannot have {', '.join(sorted(beyond))}")
+        options = {}
+        if settings.precision.scaled_operands and not job.float64:
+            _require_float8(fused, config)
+            options["compute_dtype"] = settings.dtype
         if target.name == "paddle-static":
             training = settings.dropout is not None or fixture.call.training
-            program = build(config, job.compute_dtype, training, settings.dropout_key)
+            program = build(config, job.compute_dtype, training, settings.dropout_key, **options)
             yield ProgramRunner(target, fixture, job, framework, backend, program)
         else:
-            yield ModuleRunner(target, fixture, job, framework, backend, build(config, job.compute_dtype))
+            module = build(config, job.compute_dtype, **options)
+            yield ModuleRunner(target, fixture, job, framework, backend, module)
+
+
+def _require_float8(fused: bool, config: BertConfig) -> None:
+    if not fused:
+        raise CannotRun("the framework's own encoder has no float8")
+    architecture = architecture_of(config)
+    if architecture.is_gated or architecture.rotary_theta:
+        raise CannotRun("float8 is for post-norm layers without gates or rotary positions")
+    if config.hidden_size % WIDTH_MULTIPLE or config.intermediate_size % WIDTH_MULTIPLE:
+        raise CannotRun(f"float8 needs sizes that are multiples of {WIDTH_MULTIPLE}")
 
 
 class ProgramRunner(LoadingRunner):

@@ -231,14 +231,18 @@ def _set_tf32(allowed: bool) -> None:
     paddle.base.core.set_cublas_switch(allowed)
 
 
-def fused_encoder(config: BertConfig, dtype: str) -> Module:
-    return BertEncoder(config, dtype=dtype)
+def fused_encoder(config: BertConfig, dtype: str, compute_dtype: str | None = None) -> Module:
+    return BertEncoder(config, dtype=dtype, compute_dtype=compute_dtype)
 
 
-def static_encoder(config: BertConfig, dtype: str, training: bool, dropout_key: int) -> Any:
+def static_encoder(
+    config: BertConfig, dtype: str, training: bool, dropout_key: int, compute_dtype: str | None = None
+) -> Any:
     if problem := static_problem():
         raise CannotRun(problem)
-    return EncoderProgram(config, dtype, training=training, dropout_key=dropout_key)
+    return EncoderProgram(
+        config, dtype, training=training, dropout_key=dropout_key, compute_dtype=compute_dtype
+    )
 
 
 def stock_encoder(config: BertConfig, dtype: str) -> Module:

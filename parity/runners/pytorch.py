@@ -218,10 +218,10 @@ def _widened(value: Any) -> Any:
     return value.double() if _holds(value, torch.float32) else value
 
 
-def fused_encoder(config: BertConfig, dtype: str) -> Module:
+def fused_encoder(config: BertConfig, dtype: str, compute_dtype: str | None = None) -> Module:
     from bert_parity.encoders.pytorch import BertEncoder
 
-    return BertEncoder(config)
+    return BertEncoder(config, compute_dtype=compute_dtype)
 
 
 def stock_encoder(config: BertConfig, dtype: str) -> Module:

@@ -49,7 +49,7 @@ class Run:
 
     def given(self, array: np.ndarray) -> np.ndarray:
         """Rounded to the tested dtype, in the dtype that the model computes in."""
-        return cast(cast(array, self.job.settings.dtype), self.job.compute_dtype)
+        return cast(cast(array, self.job.settings.stored_dtype), self.job.compute_dtype)
 
     def has(self, key: Key) -> bool:
         return (self.case, key) in self.writer.written

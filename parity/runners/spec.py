@@ -124,7 +124,7 @@ class Job:
 
     @property
     def compute_dtype(self) -> str:
-        return "float64" if self.float64 else self.settings.dtype
+        return "float64" if self.float64 else self.settings.stored_dtype
 
 
 def names_file(location: str) -> bool:

@@ -234,10 +234,10 @@ class LoadingRunner(Runner):
         values = {**fixture.weights, **self._outer}
         if not self._job.float64:
             return values
-        return {name: cast(array, self._job.settings.dtype) for name, array in values.items()}
+        return {name: cast(array, self._job.settings.stored_dtype) for name, array in values.items()}
 
     def _set(self, name: str, array: np.ndarray) -> None:
-        self.set_parameter(name, cast(cast(array, self._job.settings.dtype), self._job.compute_dtype))
+        self.set_parameter(name, cast(cast(array, self._job.settings.stored_dtype), self._job.compute_dtype))
 
     def _extra_value(self, name: str, key: Key) -> np.ndarray:
         """Drawn from the name, so that two models agree on it, in either framework."""

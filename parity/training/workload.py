@@ -32,6 +32,7 @@ class Training:
 
 class TrainingWorkload(Workload[Training]):
     def __init__(self, fixture: Fixture, settings: Settings, recipe: Recipe) -> None:
+        settings.refuse_float8("train")
         if settings.forward_only:
             raise InputError("--forward-only leaves nothing to train. Leave it out.")
         super().__init__(settings)

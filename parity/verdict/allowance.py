@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from bert_parity.fixtures.model.architecture import Architecture, Kind, Role
 from bert_parity.fixtures.model.families import BERT
-from bert_parity.fixtures.model.precision import FLOAT32, PRECISIONS, Precision
+from bert_parity.fixtures.model.precision import CHECKED, FLOAT32, Precision
 from bert_parity.parity.core.arrays import Array
 from bert_parity.parity.core.comparison import Allowance, Expected, differ, root_mean_square
 from bert_parity.parity.core.tensors import BACKWARD, FORWARD, Key, shown_as
@@ -122,7 +122,7 @@ def for_target(expected: Expected, key: Key, header: Header, tokens: int) -> Exp
 
     In half precision that error outweighs all others. It is allowed for that one case, and for no other.
     """
-    precision = PRECISIONS[header.dtype]
+    precision = CHECKED[header.dtype]
     norm_gradient = key.direction == BACKWARD and key.name.endswith(("norm.weight", "norm.bias"))
     if not norm_gradient or (header.framework, header.backend) != ("torch", "cpu") or not precision.is_narrow:
         return expected

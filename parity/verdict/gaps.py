@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from bert_parity.fixtures.core.errors import some_of
 from bert_parity.fixtures.model.architecture import Architecture
 from bert_parity.fixtures.scenarios.fixture import Fixture
-from bert_parity.fixtures.scenarios.plans import split_names
+from bert_parity.fixtures.scenarios.plans import DEFAULT, split_names
 from bert_parity.fixtures.scenarios.suite import Suite
 from bert_parity.parity.core.settings import Settings
 from bert_parity.parity.core.tensors import BACKWARD, CHAIN, FORWARD, ISOLATED, Key, shown_as
@@ -17,6 +17,7 @@ BLIND = {
     "float32": (),
     "float16": ("gelu-variant", "reduced-precision"),
     "bfloat16": ("gelu-variant", "reduced-precision"),
+    "float8": ("gelu-variant", "reduced-precision", "bias-missing"),
 }
 
 # With an allowance this large a share of the tensor itself, only gross faults would show.
@@ -36,6 +37,8 @@ def of_check(fixture: Fixture, settings: Settings, suite: Suite) -> list[str]:
         notes.append(
             f"faults that hide in {settings.dtype}'s rounding: {', '.join(blind)}; use --dtype float32"
         )
+    if settings.precision.scaled_operands and settings.scenarios == DEFAULT:
+        notes.append("extreme values, which saturate a scale from earlier calls; --scenarios all adds them")
     if settings.overrides_allowance:
         notes.append("faults within the given tolerance; `bert-parity blind-spots` lists them")
     skipped = ["padded rows"]

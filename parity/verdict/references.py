@@ -10,7 +10,7 @@ import numpy as np
 
 from bert_parity.fixtures.core.errors import InputError
 from bert_parity.fixtures.model.architecture import Architecture, parameters_of
-from bert_parity.fixtures.model.precision import PRECISIONS
+from bert_parity.fixtures.model.precision import CHECKED
 from bert_parity.parity.core.arrays import Array, download, release_memory, round_to, upload
 from bert_parity.parity.core.comparison import Expected
 from bert_parity.parity.core.probes import probe_fixture, with_embeddings
@@ -236,7 +236,7 @@ class ModelReference:
 
     def __init__(self, exact: Tensors, honest: Tensors, architecture: Architecture) -> None:
         self._architecture = architecture
-        self._exact, self._honest, self._precision = exact, honest, PRECISIONS[honest.header.dtype]
+        self._exact, self._honest, self._precision = exact, honest, CHECKED[honest.header.dtype]
 
     def feeds(self) -> Iterator[tuple[Key, np.ndarray]]:
         for key in self._exact.keys(CHAIN):

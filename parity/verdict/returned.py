@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bert_parity.fixtures.core.errors import some_of
-from bert_parity.fixtures.model.precision import PRECISIONS
+from bert_parity.fixtures.model.precision import CHECKED
 from bert_parity.fixtures.scenarios.fixture import Fixture
 from bert_parity.parity.core.arrays import upload
 from bert_parity.parity.core.comparison import Allowance, Comparison, Expected, root_mean_square
@@ -225,7 +225,7 @@ class Outputs:
     def _roundoff(self, name: str) -> float:
         """Of the tested dtype, or of the output's own if that is coarser."""
         own = self._trace.read(RETURNED + CHAIN, Key(0, FORWARD, name)).dtype.name
-        return max(PRECISIONS[item].unit_roundoff for item in {own, self._trace.header.dtype} & {*PRECISIONS})
+        return max(CHECKED[item].unit_roundoff for item in {own, self._trace.header.dtype} & {*CHECKED})
 
     @cached_property
     def _survey_mask(self) -> np.ndarray | None:

@@ -30,6 +30,7 @@ def findings(port, family):
 
 def test_every_known_fault_is_planted_in_some_port():
     planted = {cause for cause, _ in LISTED.values()} | {row[2] for row in FAULTS.values()}
+    planted.add("float8-scale")  # In test_float8.py.
     assert planted == {cause for cause, known in KNOWN.items() if not known.needs_scenario}
 
 
