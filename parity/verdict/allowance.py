@@ -124,7 +124,9 @@ def for_target(expected: Expected, key: Key, header: Header, tokens: int) -> Exp
     """
     precision = CHECKED[header.dtype]
     norm_gradient = key.direction == BACKWARD and key.name.endswith(("norm.weight", "norm.bias"))
-    if not norm_gradient or (header.framework, header.backend) != ("torch", "cpu") or not precision.is_narrow:
+    # Around our fused layers, the embeddings that a check watches are still the framework's own.
+    stock_on_cpu = (header.backend if key.in_encoder else header.device) == "cpu"
+    if not (norm_gradient and header.framework == "torch" and stock_on_cpu and precision.is_narrow):
         return expected
     allowance = expected.allowance
     assert allowance.rms is not None

@@ -250,11 +250,15 @@ class TrialJudge:
         for name, direction in self._unscaled.items():
             along = [(item * direction).sum(axis=(1, 2)) / np.square(direction).sum() for item in effects]
             tests.append(test(SCALING, key._replace(name=f"dropout.{name}"), along, 2.0))
-        for name in passes[0].sensitivities:
-            if all(self.has(number, name) for number in range(DRAWS)):
-                found = np.concatenate([self.read(number, name) for number in range(DRAWS)])
+        for weight in passes[0].sensitivities:
+            if all(self.has(number, weight) for number in range(DRAWS)):
+                found = np.concatenate([self.read(number, weight) for number in range(DRAWS)])
                 tests.append(
-                    test(SENSITIVITY, name, [found, np.array([item.sensitivities[name] for item in passes])])
+                    test(
+                        SENSITIVITY,
+                        weight,
+                        [found, np.array([item.sensitivities[weight] for item in passes])],
+                    )
                 )
         return tests
 

@@ -24,14 +24,12 @@ class ShareTest:
         from scipy.stats import binom  # Slow to import.
 
         middle, share = (self.low + self.high) / 2, self.count / self.total
-        limit = (
-            binom.isf(risk / 2, self.total, self.high)
-            if share > middle
-            else binom.ppf(risk / 2, self.total, self.low)
-        )
-        return _compared(
-            self.case, self.key, share, middle, abs(limit - middle * self.total) / self.total + 1e-12
-        )
+        most = binom.isf(risk / 2, self.total, self.high) / self.total
+        least = binom.ppf(risk / 2, self.total, self.low) / self.total
+        limit, end = (most, 1) if share > middle else (least, 0)
+        # On a side where no count can fail, the ratio should not look like a narrow escape.
+        allowed = 1.0 if limit == end else abs(limit - middle) + 1e-12
+        return _compared(self.case, self.key, share, middle, allowed)
 
 
 @dataclass(frozen=True)

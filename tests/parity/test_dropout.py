@@ -179,5 +179,5 @@ def test_a_fused_hugging_face_model_is_judged_on_its_kernels_and_not_on_stock(ru
         fuse_hugging_face(model := transformers.BertModel(config))
         return model
 
-    (result,) = run(build, dropout=0.1, forward_only=True).targets
+    (result,) = run(build, dropout=0.1, dtype="float16").targets
     assert result.status == "passed" and result.header.repeatable and was_sampled(result)
