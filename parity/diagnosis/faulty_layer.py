@@ -109,7 +109,7 @@ class FaultyLayer(Layer):
         rotation, theta = self.rotation, self.architecture.rotary_theta
         if rotation is None or theta is None or back:
             return super().rotated(q, k, sequence, back)
-        positions = self.token_numbers(sequence) if rotation.skips_padding else self.columns[sequence]
+        positions = self.token_numbers(sequence) if rotation.skips_padding else self.positions(sequence)
 
         def turned(x: Array, used: np.ndarray) -> Array:
             used = np.arange(len(x)) if rotation.by_head else used

@@ -131,6 +131,7 @@ def rotary_positions(under_test: LayerUnderTest) -> Iterator[FittedFault | Fault
         detail = f"The keys' rotary positions are {abs(shift)} {side} the queries'"
         yield _rotated(detail, of_keys=partial(np.add, shift))
     yield _rotated("Rotary positions count the real tokens, expected the columns", skips_padding=True)
+    yield Fault("The rotation ignores the given position_ids", _CONTEXT, switched(position_ids=None))
     yield Fault("The values are rotated too", _CONTEXT, switched(attention=_with_rotated_values))
     yield _rotated("The rotation takes each head's index for its position", by_head=True)
     for length in _USUAL_TABLE_LENGTHS:

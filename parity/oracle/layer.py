@@ -51,6 +51,7 @@ class Layer:
         columns: For each sequence, the columns of the batch that its rows stand in.
         eps: Of each norm, by its role's name.
         scale: The factor on attention scores.
+        position_ids: For each sequence, the rotary position of every column, if the caller gives them.
     """
 
     architecture: Architecture
@@ -63,6 +64,7 @@ class Layer:
     masks: Masks | None = None
     arithmetic: Exact = field(default_factory=Exact)
     tap: Tap = untapped
+    position_ids: Sequence[np.ndarray] | None = None
 
     @property
     def lengths(self) -> list[int]:
@@ -121,11 +123,15 @@ class Layer:
     def _plus_bias(self, role: Role, x: Array) -> Array:
         return x + self.weights[role.bias] if role.has_bias else x
 
+    def positions(self, sequence: int) -> np.ndarray:
+        columns = self.columns[sequence]
+        return columns if self.position_ids is None else self.position_ids[sequence][columns]
+
     def rotated(self, q: Array, k: Array, sequence: int, back: bool = False) -> tuple[Array, Array]:
         """One sequence's, as [heads, length, d]. Turning `back` is the rotation's backward pass."""
         if (theta := self.architecture.rotary_theta) is None:
             return q, k
-        positions = module_of(q).asarray(self.columns[sequence])
+        positions = module_of(q).asarray(self.positions(sequence))
         angles = rotary_angles(-positions if back else positions, q.shape[-1], theta, self.arithmetic.dtype)
         return rotate_halves(q, angles, self.arithmetic), rotate_halves(k, angles, self.arithmetic)
 

@@ -62,6 +62,7 @@ class Oracle:
         architecture, weights = self.fixture.architecture.at(index), self.fixture.layer_weights(index)
         if alone or index < self.depth - 1:
             architecture = replace(architecture, final_norm=None)
+        tokens = self.fixture.tokens if self.fixture.call.given_positions else None
         return Layer(
             architecture,
             {name: self.given(array).astype(np.float64) for name, array in weights.items()},
@@ -75,6 +76,7 @@ class Oracle:
             },
             1 / math.sqrt(config.hidden_size // config.num_attention_heads),
             masks=self._masks(index, lengths) if self.dropout else None,
+            position_ids=[tokens.position_ids[sequence] for sequence in chosen] if tokens else None,
         )
 
     def honest(self, layer: AnyLayer) -> AnyLayer:

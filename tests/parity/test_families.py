@@ -144,7 +144,10 @@ def test_a_model_converted_to_paddle_and_back_computes_the_same(saved, transform
 @pytest.mark.parametrize("preset", FAMILY_PRESETS)
 def test_the_familys_own_model_passes_on_its_preset(transformers, preset):
     report = check(
-        transformers.AutoModel.from_config, preset=preset, device="cpu", scenarios="fixture,left-padding"
+        transformers.AutoModel.from_config,
+        preset=preset,
+        device="cpu",
+        scenarios="fixture,left-padding,given-positions",
     )
     assert report.passed, str(report)
     fixture, compared = preset_fixture(preset), report.targets[0].comparisons
