@@ -61,7 +61,7 @@ def step_with_every_option(ctx, buffers):
     weights = LayerWeights(qkv, None, output, None, gain, None, gate_up, None, down, None, gain, None)
     origins = ctx.upload(np.arange(x.shape[0], dtype=np.int32) * 300 // 299)  # A gap here and there.
     sequences = replace(ops.plan_sequences(ctx, offsets, x.shape[0]), origins=origins)
-    table = ctx.upload(np.linspace(-1, 1, 24, dtype=np.float32).reshape(6, 4))
+    table = ctx.upload(np.linspace(-1, 1, 24, dtype=np.float16).reshape(6, 4))
     rotary, results = LayerForm("pre", "pre", gated=True, frequencies=rotary_frequencies(64, 1e4)), []
     for form, bias in ((rotary, None), (rotary._replace(window=64, bucket_starts=(0, 3, 91)), table)):
         layer = Layer(SPEC, weights, LayerBatch(sequences, 11, relative_bias=bias), form)
