@@ -65,7 +65,7 @@ class EncoderLayer(LayerSpec, Operation):
             vars(self)["adapters"] = tuple(AdapterSpec(*spec) for spec in self.adapters)
         if self.dtype == FLOAT8:
             float8.require_support(self.form, bool(self.adapters))
-            vars(self).update(results=3, takes_absent_gradients=True)
+            vars(self)["results"], vars(self)["takes_absent_gradients"] = 3, True
 
     @property
     def _extras(self) -> int:

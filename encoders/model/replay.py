@@ -162,7 +162,8 @@ class _Node(Operation):
             RowSource(_matrix(ctx, x, part.dtype), index)
             for (x, index), part in zip(given, backward.d_outputs, strict=True)
         ]
-        gradients, d_x = ctx.empty((backward.gradients_size,), "uint8"), None
+        # Paddle 2 crashes on viewing a block as a wider dtype.
+        gradients, d_x = ctx.empty((backward.gradients_size // 4,), "float32"), None
         with Workspace.of(ctx).lend(ctx, backward.size) as block:
             ops.copy_rows(ctx, sources, [part.within(block) for part in backward.d_outputs])
             blocks = saved[0].pointer, block.pointer, gradients.pointer

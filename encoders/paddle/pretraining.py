@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,7 +10,7 @@ import paddle
 from paddle import nn
 
 from bert_parity.encoders.paddle import health, memory
-from bert_parity.encoders.paddle.backward import backward
+from bert_parity.encoders.paddle.backward import start_by_ourselves
 from bert_parity.encoders.paddle.bridge import BRIDGE, unconverted
 from bert_parity.encoders.paddle.encoder import compute_dtype_for
 from bert_parity.encoders.paddle.parameters import Holder, HostNormal, LayerNorm
@@ -22,17 +21,6 @@ from bert_parity.encoders.pretraining.model import Options, PreTraining
 
 def _on_host(x: Any) -> np.ndarray:
     return memory.to_numpy(x) if isinstance(x, paddle.Tensor) else np.asarray(x)
-
-
-def _give_own_backward(loss: Any, tensors: list[Any]) -> None:
-    """Paddle's `backward` starts from a 1 that a kernel writes."""
-    alive = weakref.ref(loss)
-
-    def own(grad_tensor: Any = None, retain_graph: bool = False) -> None:
-        seed = paddle.to_tensor(np.array(1, np.float32)) if grad_tensor is None else grad_tensor
-        backward(alive(), seed, tensors, retain_graph)
-
-    loss.backward = own
 
 
 class BertForPreTraining(nn.Layer):
@@ -104,7 +92,7 @@ class BertForPreTraining(nn.Layer):
         )
         loss, accuracy, count = self._model.run(BRIDGE, memory, tensors, batch, options)
         if health.kernel_problem():
-            _give_own_backward(loss, list(tensors.values()))
+            start_by_ourselves(loss, list(tensors.values()))
         return loss, accuracy, count
 
     def set_state_dict(self, state_dict: Mapping[str, Any], use_structured_name: bool = True) -> Any:

@@ -9,7 +9,7 @@ import pytest
 
 from bert_parity.encoders.core.operation import Call
 from bert_parity.encoders.layer import fused_layer
-from bert_parity.kernels import context, replay
+from bert_parity.kernels import context, ops, replay
 from bert_parity.kernels.core.buffer import Buffer
 from bert_parity.kernels.core.sequences import Sequences
 from bert_parity.kernels.cuda.launch import dry_run, runtime, tensor_map
@@ -130,3 +130,14 @@ def test_a_result_that_is_not_an_allocation_of_its_own_is_refused(launches):
     new = allocator(itertools.count(2**40, 2**30))
     with pytest.raises(RuntimeError, match="allocated themselves"):
         replay.repeat(context.Context(new, 0), lambda ctx, inputs, key: inputs, (), [new((3,), "float32")])
+
+
+def test_a_weight_that_is_no_input_keeps_its_address(launches):
+    """As the decoder's do. On Hopper that address lies inside a tensor map."""
+    new = allocator(itertools.count(2**40, 2**28))
+    x, weight, out = (new((WIDTH, WIDTH), "float16") for _ in range(3))
+    ctx = context.Context(lambda shape, dtype: Buffer(out.pointer, shape, dtype, device=0), 0)
+    ops.linear(ctx, x, weight)
+    replay.repeat(ctx, lambda ctx, given, _: ops.linear(ctx, given[0], weight)[:1], "linear", [x])
+    direct, repeated = launches
+    assert repeated == direct

@@ -87,6 +87,8 @@ class DryQueue(Queue):
         self.prepared += kernels
 
     def derive(self, make: Callable[[int], bytes], pointer: int, size: int) -> bytes:
+        if pointer >> TAG_SHIFT != ADDRESS_TAG:  # A real buffer, which the ops were not given as an input.
+            return make(pointer)
         self.derived.append(Derived(make, pointer, size))
         return (DERIVED_TAG << TAG_SHIFT | len(self.derived) - 1).to_bytes(8, "little").ljust(size, b"\0")
 

@@ -50,6 +50,7 @@ def test_a_captured_training_step_draws_fresh_dropout(build, batch, step, close,
         step(encoder, *tensors)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=stream):
         captured = step(encoder, *tensors)
+    torch.cuda.synchronize()  # A capture writes the generator's seed on its own stream.
     torch.manual_seed(1)
     replays = []
     for _ in range(2):
