@@ -25,6 +25,7 @@ from bert_parity.encoders.pytorch.huggingface.inspection import StockLayer, insp
 from bert_parity.encoders.pytorch.huggingface.rows import Layout
 from bert_parity.encoders.pytorch.huggingface.snapshot import inspected
 from bert_parity.encoders.pytorch.huggingface.stack_inspection import StockEncoder, inspect_encoder
+from bert_parity.encoders.pytorch.huggingface.walks import QuickWalks
 
 # What a hook raises when it meets packed rows, or a `PackedCall`, where it expects stock's tensors.
 _SHAPE_ERRORS = (IndexError, ValueError, RuntimeError, TypeError, AttributeError, AssertionError)
@@ -181,7 +182,7 @@ def output_dtype(like: torch.Tensor) -> str:
     return "float32" if like.is_cuda and torch.is_autocast_enabled("cuda") else BRIDGE.dtype(like)
 
 
-class FusedEncoder(nn.Module):
+class FusedEncoder(QuickWalks):
     """BERT's encoder, and its copies in other families."""
 
     family: Family

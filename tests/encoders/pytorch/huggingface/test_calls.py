@@ -112,3 +112,31 @@ def test_accelerate_s_wrapper_for_mixed_precision_comes_and_goes(twins, ids, mas
     accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
     assert rows == [14] * 4
     assert not notices()
+
+
+def test_modules_are_walked_and_switched_as_stock_s(twins):
+    class Stubborn(torch.nn.Dropout):
+        def train(self, mode=True):
+            return super().train(not mode)
+
+        def named_modules(self, memo=None, prefix="", remove_duplicate=True):
+            yield f"{prefix}.renamed", self
+
+    def modes(model):
+        return [
+            [(name, module.training) for name, module in part.named_modules(remove_duplicate=once)]
+            for part in (model, model.encoder)
+            for once in (True, False)
+        ]
+
+    models = twins()
+    for change in (
+        lambda layers: None,
+        lambda layers: layers[1].output.dropout.train(),
+        lambda layers: layers.extend([layers[0], None]),
+        lambda layers: setattr(layers[0].output, "dropout", Stubborn().train()),
+    ):
+        for model in models:
+            change(model.encoder.layer)
+        for mode in (False, True, True, False):
+            assert modes(models[0].train(mode)) == modes(models[1].train(mode))
