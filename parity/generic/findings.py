@@ -1,6 +1,6 @@
 """Saying where a target went wrong. With no roles, no known fault can be replayed: few causes are named."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from bert_parity.fixtures.core.errors import some_of
@@ -25,6 +25,18 @@ def is_placed_forward(result: TargetResult, placer: Placer) -> bool:
     if case in (WEIGHTS, ROUNDED) or _changed_input(result.divergence):
         return True
     return case in (OWN, STIRRED) and _forward_place(result, placer) is not None
+
+
+def clearest_failure(result: TargetResult, placer_for: Callable[[str], Placer]) -> Comparison:
+    """With fresh weights a fault may fade at once, and so show earlier when they are stirred."""
+    first = result.divergence
+    assert first is not None
+    failures = (item for item in result.comparisons if not item.passed and item.key.direction == FORWARD)
+    stirred = next((item for item in failures if item.case == STIRRED), None)
+    if first.case != OWN or stirred is None:
+        return first
+    own, other = _forward_place(result, placer_for(OWN)), placer_for(STIRRED).forward(outputs_pass=False)
+    return stirred if other and (own is None or other.call.end < own.call.end) else first
 
 
 def explain(result: TargetResult, account: Account, placer: Placer, survey: Survey, trace: Tensors) -> None:
@@ -84,7 +96,7 @@ def _at(place: Place, account: Account) -> Finding:
         own, what = f"{call.path}.{OUTPUT}".lstrip("."), "the input is right and the output is wrong"
     else:
         own = f"{call.path}.{INPUT}".lstrip(".")
-        what = "the gradient at its output is right, and that at its input is wrong"
+        what = "the gradient at its output is right, and the one that it sends on is wrong"
     there = f" The reference computes it in {place.counterpart or 'its own forward'}"
     detail = f"In {name} {what}" + (f".{there}" if place.counterpart != call.path else "")
     return Finding(key._replace(name=own), None, detail)

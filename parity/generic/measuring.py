@@ -179,8 +179,11 @@ class _Measuring:
     def _perform(self, model: ModuleSubject, trial: Trial, exact: bool) -> None:
         request, call = self._request, trial.call
         # What a way of calling must not change is computed by the plain call.
-        plain = replace(trial, call=Call(training=call.training, watched=call.watched), other=None)
+        # But a gradient that is summed over two calls rounds more often, which is an honest error.
         observed = request.placing or (request.inner and trial.scenario == OWN)
+        summed = call.accumulated and not (exact or observed)
+        kept = Call(training=call.training, watched=call.watched, accumulated=summed)
+        plain = replace(trial, call=kept, other=None)
         put = partial(self._put_inner, trial, exact) if observed else None
         watcher = Watcher(model.framework, model.module, put, request.placing)
         model.watch = watcher if observed else ModuleSubject.watch

@@ -87,6 +87,16 @@ class Placer:
                 return Place(call, counterpart.path, blamed[call.path])
             if self._is_right(call) and (place := self._fault(call, BACKWARD)):
                 return self._narrowed(place, BACKWARD)
+        return self._around_a_wrong_gradient()
+
+    def _around_a_wrong_gradient(self) -> Place | None:
+        """A module that takes ids has no input gradient, so its fault shows only at a module inside it."""
+        for call in sorted(self.calls, key=lambda call: -call.end):
+            counterpart = self._counterpart(call)
+            wrong = counterpart and self._wrong(_sources(counterpart, BACKWARD), _sources(call, BACKWARD))
+            around = [outer for outer in self.calls if outer.holds(call) and self._counterpart(outer)]
+            if wrong and around and (theirs := self._counterpart(around[-1])):
+                return Place(around[-1], theirs.path, wrong[0])
         return None
 
     def user_of(self, parameter: str) -> str:
@@ -102,7 +112,9 @@ class Placer:
             nearest = self._nearest(key, _results(call, direction))
             if not nearest or nearest.passed or not self._sources_agree(call, direction):
                 continue
-            if direction == BACKWARD or not self._appears_after(key, call):
+            given = self._nearest(key, _sources(call, direction))
+            passes_on = call.path == counterpart.path and given and given.passed  # As dropout does.
+            if direction == BACKWARD or passes_on or not self._appears_after(key, call):
                 return Place(call, counterpart.path, nearest)
         return None
 

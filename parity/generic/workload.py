@@ -14,7 +14,7 @@ from bert_parity.parity.core.settings import Settings
 from bert_parity.parity.core.tensors import STIRRED
 from bert_parity.parity.core.trace import Tensors, Trace
 from bert_parity.parity.generic import inside, measuring, programs, surveying, target
-from bert_parity.parity.generic.findings import explain, is_placed_forward
+from bert_parity.parity.generic.findings import clearest_failure, explain, is_placed_forward
 from bert_parity.parity.generic.judging import Verdict
 from bert_parity.parity.generic.making import describe
 from bert_parity.parity.generic.measuring import Request
@@ -84,7 +84,9 @@ class GenericWorkload(Workload[ModelSummary]):
 
     def diagnose(self, result: TargetResult, trace: Tensors) -> None:
         assert result.status == FAILED and result.divergence is not None
-        verdict, trial = self._verdicts[result.name], result.divergence.case
+        verdict = self._verdicts[result.name]
+        result.divergence = clearest_failure(result, verdict.placer)
+        trial = result.divergence.case
         placer = verdict.placer(trial if trial in verdict.account.calls else OWN)
         if not is_placed_forward(result, placer):
             if verdict.account.is_module:

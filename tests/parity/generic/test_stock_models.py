@@ -35,7 +35,8 @@ def test_a_model_passes_against_itself(against, family, seed):
 @pytest.mark.parametrize(
     ("family", "fault", "module", "direction"),
     [
-        ("deberta", scaled, "encoder.layer.1.attention.self", "forward"),
+        ("deberta-v2", scaled, "encoder.layer.1.attention.self.key_proj", "forward"),
+        ("deberta", scaled_gradient, "embeddings", "backward"),
         ("modernbert", scaled_gradient, "layers.1.mlp.act", "backward"),
         ("vit", scaled, "layers.1.layernorm_after", "forward"),
     ],
