@@ -48,7 +48,8 @@ def sweep(models, seeds, dtype, device, embeddings=False):
         fixture = preset_fixture(seed=seed, embeddings=embeddings)
         report = check(*models, fixture=fixture, dtype=dtype, device=device, seed=seed)
         failures += [] if report.passed else [str(report)]
-        worst = {result.name: max(worst[result.name], result.worst_ratio) for result in report.targets}
+        for result in report.targets:  # On the fixture's own batch.
+            worst[result.name] = max(worst[result.name], *(item.ratio for item in result.comparisons))
     print(
         f"WORST {device} {dtype}, {len(seeds)} seeds:",
         *(f"{name} {ratio:.2f}" for name, ratio in worst.items()),
