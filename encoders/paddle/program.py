@@ -62,6 +62,13 @@ class EncoderProgram:
             *paddle.static.gradients([output], [hidden, *parameters.values()], [d_output]),
         ]
 
+    def close(self) -> None:
+        """Free the parameters and gradients, which Paddle's caches would keep after the program is gone."""
+        self._executor.close()
+        self._scope.drop_kids()
+        # Paddle 2 cannot list a scope's variables.
+        self._scope.erase(list(getattr(self._scope, "local_var_names", self._variables.values)()))
+
     def _tensor(self, name: str) -> Any:
         return self._scope.find_var(self._variables[name]).get_tensor()
 

@@ -44,7 +44,8 @@ def opened(target: Target, fixture: Fixture, config: BertConfig, job: Job) -> It
         if target.name == "paddle-static":
             training = settings.dropout is not None or fixture.call.training
             program = build(config, job.compute_dtype, training, settings.dropout_key, **options)
-            yield ProgramRunner(target, fixture, job, framework, backend, program)
+            with contextlib.closing(program):
+                yield ProgramRunner(target, fixture, job, framework, backend, program)
         else:
             module = build(config, job.compute_dtype, **options)
             yield ModuleRunner(target, fixture, job, framework, backend, module)
