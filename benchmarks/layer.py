@@ -127,10 +127,12 @@ def verify(fixture: Fixture, batch: Batch, dtype: str, field: dict[str, Entrant]
 
 def _goals(model: str, lengths: str, training: bool) -> list[Goal]:
     required = model == "large"
-    if not training:
-        return [Goal("Layer inference", 1.2 if required else None)]
-    goals = [Goal("Layer training step", 1.25 if required else None)]
-    if lengths == "wikipedia" and required:
+    work, target = ("Layer training step", 1.25) if training else ("Layer inference", 1.2)
+    goals = [
+        Goal(work, target if required else None),
+        Goal(f"{work}, portable kernels", 1.0 if required else None, PORTABLE),
+    ]
+    if training and lengths == "wikipedia" and required:
         goals += [
             Goal(
                 "Layer training step, against compiled Hugging Face",
@@ -141,7 +143,6 @@ def _goals(model: str, lengths: str, training: bool) -> list[Goal]:
             Goal(
                 "Layer training step, padded input, against eager Hugging Face", 2.0, PADDED, (HUGGING_FACE,)
             ),
-            Goal("Layer training step, portable kernels", None, PORTABLE),
         ]
     return goals
 

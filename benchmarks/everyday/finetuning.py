@@ -147,6 +147,7 @@ def _train(
         if not np.isfinite(trainer.train().training_loss):
             raise AssertionError("the loss is not finite")
         trainer.accelerator.unwrap_model(model, keep_fp32_wrapper=False)
+        del model._is_accelerate_prepared  # Else the next run would go without autocast, in float32.
     return (np.diff(clock.times) / every).tolist()
 
 

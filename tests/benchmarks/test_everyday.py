@@ -60,3 +60,13 @@ def test_a_wrong_result_is_never_timed(load, tiny, monkeypatch):
     monkeypatch.setattr(load("encoding"), "fuse_hugging_face", broken)
     with pytest.raises(AssertionError, match="ours errs"):
         load("encoding").job_cases(tiny, 2.0, 1)[0].verify()
+
+
+def test_every_run_of_trainer_is_in_half_precision(load, tiny):
+    pytest.importorskip("accelerate")
+    finetuning, dtypes = load("finetuning"), []
+    model = finetuning._Models(tiny).stock
+    model.classifier.register_forward_hook(lambda _, __, output: dtypes.append(output.dtype))
+    for seed in range(2):
+        finetuning._train(model, tiny, [seed])
+    assert dtypes == [torch.bfloat16] * 2
