@@ -22,6 +22,7 @@ _SHRINK = 0.5  # A replay must at least halve the error, or one just over the al
 _PROGRESS = 0.9  # One that shrinks it this far may be a part of the explanation.
 _EXACT = 1e-6
 _MOST_UNEXPLAINED = 3
+_SCORE_OPERATIONS = 600  # What one attention score costs, with its share of the softmax.
 
 # Tensors that hold only a part of what the next steps read.
 _BESIDE_OTHERS = (*QKV, "ffn.up")
@@ -268,8 +269,10 @@ class FaultSearch:
     def _spend(self, evidence: Evidence, placed: PlacedFault, key: Key) -> None:
         stack = evidence.stack
         passes = key.layer - placed.layers[0] + 1 if key.direction == FORWARD else 3 * len(stack.layers)
-        weights = sum(array.size for array in stack.layers[key.layer].weights.values())
-        self._state.operations -= 2 * len(stack.x) * weights * passes
+        layer = stack.layers[key.layer]
+        weights = sum(array.size for array in layer.weights.values())
+        scores = layer.heads * sum(len(columns) ** 2 for columns in layer.columns)
+        self._state.operations -= (2 * len(stack.x) * weights + _SCORE_OPERATIONS * scores) * passes
         if self._state.operations < 0:
             raise _OutOfBudget
 
