@@ -22,7 +22,7 @@ from bert_parity.parity.verdict.returned import Outputs
 
 # Where a few near-ties of attention or two features carry the error, the honest run's is a few draws and may
 # be small by luck. A fault that such values bring out is an overflow or a leak, and is far larger.
-_EXTREME_FACTORS = {FORWARD: 3.0, BACKWARD: 10.0}
+_EXTREME_FACTORS = {FORWARD: 2.0, BACKWARD: 4.0}
 
 
 class ScenarioTrace:

@@ -36,6 +36,7 @@ def test_a_partial_run_replaces_its_own_suites(report, run):
     serving = [{**result, "commit": "abc"} for result in run["results"] if result["suite"] == "serving"]
     both = report.merged(run, run | {"commit": "abc", "results": serving})
     assert len(both["results"]) == len(run["results"])
-    assert re.search(f"at commit `abc`.*At `{run['commit']}`: `(?!serving)", report.tables(both), re.DOTALL)
+    assert re.search(f"at commit `abc`.*At `{run['commit']}`: ", report.tables(both), re.DOTALL)
+    assert "`serving`" not in report.tables(both)
     with pytest.raises(ValueError, match="different cards"):
         report.merged(run, run | {"card": "another"})
