@@ -137,8 +137,6 @@ def _read(config: Any) -> tuple[BertConfig, frozenset[str], bool]:
         raise InputError("the fused encoder does not implement mlp_dropout. Set it to 0.")
     if (size := resolved.hidden_size // resolved.num_attention_heads) > MAX_HEAD_SIZE:
         raise InputError(f"heads of {size} elements exceed the limit of {MAX_HEAD_SIZE}. Use more heads.")
-    if size % 2 and architecture.rotary_theta:
-        raise InputError(f"rotary positions turn pairs of features, but a head has {size}. Use an even size.")
     fields = config if isinstance(config, dict) else vars(config)
     attached = {name: fields[name] for name in FLAGS if name in fields}
     if attached and (beyond := architecture.beyond_bert):

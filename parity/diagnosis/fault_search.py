@@ -216,14 +216,15 @@ class FaultSearch:
         # Another order of the norms changes what the tensors of its layer are, and what it hands on.
         if site == key or (placed.cause == "norm-order" and key.layer - site.layer <= 1):
             return True
-        if key.is_parameter and self._suspected[key.layer].architecture.is_shared(key.name):
+        architecture = self._suspected[site.layer].architecture  # The key's own layer may not be suspected.
+        if key.is_parameter and architecture.is_shared(key.name):
             return True  # Every layer adds to it.
         if site.layer > key.layer + 1:  # Going backward, the layer between would have shown it.
             return False
         restarts = (
             seen for seen in self._evidence[0].seen if seen.direction == key.direction and _is_restart(seen)
         )
-        if self._suspected[key.layer].architecture.is_gated:
+        if architecture.is_gated:
             restarts = (seen for seen in restarts if seen.name != "ffn.preactivation")
         return not site.is_parameter and not any(site.order <= seen.order < key.order for seen in restarts)
 

@@ -115,7 +115,8 @@ def test_the_broken_example_is_diagnosed_and_the_mended_one_passes(cli):
         "cpu",
         "gelu-variant",
     )
-    assert broken["first_divergence"] == {"layer": 0, "tensor": "ffn.activation", "direction": "forward"}
+    place = {"layer": 0, "tensor": "ffn.activation", "direction": "forward"}
+    assert broken["first_divergence"] == place | {"module": "layers.0", "scenario": "fixture"}
     assert "layernorm-eps (layers 0 to 2" in run.out and "gelu-variant" in Path("page.html").read_text()
 
 

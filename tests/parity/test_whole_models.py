@@ -186,7 +186,7 @@ def test_a_pass_says_what_the_model_kept_from_the_check(run):
     assert "left out: embeddings.word_embeddings.weight" in gaps(run(Encoder))
     assert "without token types, which raised" in gaps(run(whole_port("torch", "untyped-raises")))
     assert "the pooler, since" in gaps(run(whole_port("torch", "no-tanh", returned=lambda hidden, _: hidden)))
-    assert "pooler.output, which the reference" in gaps(run(whole_port("torch", "no-tanh"), reference=port()))
+    assert "pooler.output, which it or the reference" in gaps(run(whole_port("torch", "no-tanh"), reference=port()))
 
 
 @pytest.mark.parametrize("fault", ["positions-from-1", "untyped-is-1"])

@@ -62,7 +62,7 @@ def test_berts_weights_do_not_load_into_another_form(make_config):
             {"model_type": "mpnet", "unpad": True},
             "unpad is for BERT's layers, but these have a relative bias",
         ),
-        ({"model_type": "nomic_bert", "hidden_size": 66}, "a head has 33"),
+        ({"model_type": "nomic_bert", "hidden_size": 66}, "heads of 33 features"),
     ],
 )
 def test_refusals(make_config, fields, message):
