@@ -50,8 +50,10 @@ class _TrainingProgram(EncoderProgram):
     """The encoder, the loss and the optimiser in one program, so that a step is one run of the Executor."""
 
     def __init__(self, config: BertConfig, recipe: Recipe, settings: Settings) -> None:
-        self._recipe, self._compute_dtype = recipe, settings.dtype
-        super().__init__(config, "float32", training=True, dropout_key=settings.dropout_key)
+        self._recipe = recipe
+        super().__init__(
+            config, "float32", training=True, dropout_key=settings.dropout_key, compute_dtype=settings.dtype
+        )
 
     def _build(self, config: Any, training: bool, dropout_key: int | None) -> None:
         encoder = BertEncoder(config, dtype=self.dtype, compute_dtype=self._compute_dtype)
