@@ -70,6 +70,9 @@ def record_probe(graph: Graph, layout: Layout, chain: Run, arrays: Arrays) -> bo
     found = graph.tensors(arrays, list(wanted), edges[0].filled(precision.store(hidden)) | constants)
     for key, place in places.items():
         chain.writer.write(PROBE, key, place.rows(found[place.tensor])[:tokens])
+    for layer, edge in enumerate(edges[1 : chain.depth], start=1):  # A wrong mask lets these rows in.
+        if (padding := edge.arrangement.padding(found[edge.tensor])) is not None:
+            chain.writer.write(PROBE, Key(layer, FORWARD, PADDING), padding[: probe.mask.size - tokens])
     return True
 
 
