@@ -40,6 +40,9 @@ def test_the_contenders_agree_and_each_trains_every_parameter(race):
 
 
 def test_a_wrong_result_is_never_timed(race):
-    race.fused.bert.encoder.layer[1].register_forward_hook(lambda _, __, output: output * 1.1)
+    def with_a_tenth_more_gradient(_, __, output):
+        return output + 0.1 * (output - output.detach())
+
+    race.fused.bert.encoder.layer[1].register_forward_hook(with_a_tenth_more_gradient)
     with pytest.raises(AssertionError, match="in ours errs"):
         race.verify()

@@ -1,5 +1,6 @@
 """Every kernel compiles, without a GPU. The programs are those that the ops really ask for."""
 
+import functools
 import os
 import re
 import shutil
@@ -24,6 +25,8 @@ from bert_parity.kernels.ops.weights import Forms
 pytest.importorskip("cuda.bindings.nvrtc", reason="needs cuda-bindings and NVRTC")
 
 SHARED_LIMITS = {"sm_80": 163 * 1024, "sm_90a": 227 * 1024}
+
+compiled = functools.cache(compiler.compile_program)
 
 
 def nothing(shape, dtype):
@@ -63,7 +66,7 @@ def machine_code(tmp_path, monkeypatch):
         pytest.skip("needs cuobjdump")
 
     def listing(source, *options):
-        (tmp_path / "k.cubin").write_bytes(compiler.cached_cubin(source, "sm_90a"))
+        (tmp_path / "k.cubin").write_bytes(compiled(source, "sm_90a")[0])
         return subprocess.check_output(["cuobjdump", "-sass", *options, tmp_path / "k.cubin"], text=True)
 
     return listing
@@ -192,7 +195,7 @@ def test_every_kernel_compiles_and_the_main_ones_do_not_spill(kernels_of, archit
         for k in kernels_of(architecture, workload)
     }
     for source in {kernel.program for kernel in kernels}:
-        cubin, report = compiler.compile_program(source, architecture)
+        cubin, report = compiled(source, architecture)
         for kernel in kernels:
             assert kernel.program != source or f"'{kernel.entry}'" in report
         assert cubin.startswith(b"\x7fELF")

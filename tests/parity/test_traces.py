@@ -8,8 +8,8 @@ from pathlib import Path
 import h5py
 import numpy as np
 import pytest
+from whole_ports import OUTER_GRADIENTS
 
-from bert_parity.parity.core.tensors import OUTER_GRADIENTS
 from bert_parity.parity.pipeline import portable
 
 PORTS = Path(__file__).with_name("ports.py")
@@ -46,7 +46,7 @@ def test_a_version_1_trace_of_a_whole_model_opens_and_passes(cli):
     assert "the gradients of the embeddings" in run.out
     run = cli("compare", VERSION_1_WHOLE_GRADIENTS, "--json", "result.json")
     assert run.status == 0
-    assert {item["tensor"] for item in run.data["targets"][0]["comparisons"]} >= set(OUTER_GRADIENTS)
+    assert {item["tensor"] for item in run.data["targets"][0]["comparisons"]} >= OUTER_GRADIENTS
 
 
 def test_a_version_2_trace_has_scenarios_and_is_compared_with_version_1(cli):

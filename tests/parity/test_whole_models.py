@@ -5,11 +5,10 @@ from types import SimpleNamespace
 
 import pytest
 from ports import port
-from whole_ports import whole_port
+from whole_ports import OUTER_GRADIENTS, whole_port
 
 from bert_parity.fixtures import InputError, generate_fixture
 from bert_parity.fixtures.model.precision import PRECISIONS
-from bert_parity.parity.core.tensors import OUTER_GRADIENTS
 from bert_parity.parity.reports.html import web_page
 
 EMBEDDINGS, POOLER, POSITIONS = "embeddings.output", "pooler.output", "embeddings.position.weight"
@@ -104,7 +103,7 @@ def test_the_pooler_is_blamed_only_for_a_fault_of_its_own(run):
 def test_every_gradient_at_the_ends_is_compared_though_one_is_sparse(run, framework):
     report = run(whole_port(framework, "sparse"))
     assert "gradients" not in gaps(report)
-    assert {item.key.name for item in report.targets[0].comparisons} >= set(OUTER_GRADIENTS)
+    assert {item.key.name for item in report.targets[0].comparisons} >= OUTER_GRADIENTS
 
 
 @pytest.mark.parametrize("dtype", PRECISIONS)
@@ -186,7 +185,9 @@ def test_a_pass_says_what_the_model_kept_from_the_check(run):
     assert "left out: embeddings.word_embeddings.weight" in gaps(run(Encoder))
     assert "without token types, which raised" in gaps(run(whole_port("torch", "untyped-raises")))
     assert "the pooler, since" in gaps(run(whole_port("torch", "no-tanh", returned=lambda hidden, _: hidden)))
-    assert "pooler.output, which it or the reference" in gaps(run(whole_port("torch", "no-tanh"), reference=port()))
+    assert "pooler.output, which it or the reference" in gaps(
+        run(whole_port("torch", "no-tanh"), reference=port())
+    )
 
 
 @pytest.mark.parametrize("fault", ["positions-from-1", "untyped-is-1"])

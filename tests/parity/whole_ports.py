@@ -3,6 +3,12 @@
 import numpy as np
 from ports import operations, port
 
+# The gradients that a BERT has outside its layers.
+OUTER_GRADIENTS = {
+    *("pooler.weight", "pooler.bias", "pooler.input", "embeddings.norm.weight", "embeddings.norm.bias"),
+    *("embeddings.word.weight", "embeddings.position.weight", "embeddings.token_type.weight"),
+}
+
 
 def whole_port(framework="torch", *wrong, layers=None, returned=lambda hidden, pooled: (hidden, pooled)):
     ops = operations(framework)
