@@ -14,6 +14,8 @@ from bert_parity.encoders.pytorch import fuse_hugging_face  # noqa: E402
 pytestmark = pytest.mark.filterwarnings("ignore:the fused model is running on a CPU")
 
 SIZES = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 96}
+# In BERT, DistilBERT and MPNet. They have no gradient in theory, so theirs hold only noise.
+KEY_BIASES = "key.bias", "k_lin.bias", "attn.k.bias"
 
 
 def build(device, family="Bert", head="ForSequenceClassification", rate=0.1):
@@ -52,8 +54,7 @@ def train(model, device, dtype=None, learning_rate=0.01):
         (outputs[0].loss + outputs[1].loss).backward()
         optimizer.step()
         logits += [output.logits for output in outputs]
-    # The key's bias has no gradient in theory, so it holds only noise.
-    return logits + [x.grad for name, x in model.named_parameters() if not name.endswith("key.bias")]
+    return logits + [x.grad for name, x in model.named_parameters() if not name.endswith(KEY_BIASES)]
 
 
 @pytest.mark.parametrize(("family", "dtype"), [("Bert", None), ("Roberta", None), ("Bert", torch.bfloat16)])

@@ -2,8 +2,7 @@ import numpy as np
 import pytest
 
 from bert_parity.fixtures import BertConfig, generate_fixture
-from bert_parity.parity import api, check
-from bert_parity.parity.runners.pool import Pool
+from bert_parity.parity import check
 
 pytestmark = pytest.mark.paddle
 
@@ -52,8 +51,7 @@ def saved(fixture, folder, activations):
 
 
 @pytest.mark.parametrize(("middle", "findings"), [("gelu", []), ("relu", [("activation", 1)])])
-def test_an_inference_model(middle, findings, tmp_path, monkeypatch):
-    monkeypatch.setattr(api, "Pool", lambda _, *options: Pool([], *options))  # Paddle is imported already.
+def test_an_inference_model(middle, findings, tmp_path):
     config = BertConfig(200, 64, 3, 4, 160, "gelu_erf", layer_norm_eps=1e-5)
     fixture = generate_fixture(config, [20, 7, 13])
     path = saved(fixture, tmp_path, ["gelu", middle, "gelu"])
