@@ -243,7 +243,8 @@ class ModuleSubject(Subject):
                 )
         if outputs:
             with self.framework.kept_in_float64() if self.dtype == "float64" else contextlib.nullcontext():
-                self.framework.backward(outputs, gradients)
+                # Paddle 2.6 cannot start backward from two outputs of one op, as an LSTM's are.
+                self.framework.backward([output.clone() for output in outputs], gradients)
 
     def _of_inputs(self, inputs: Mapping[str, "_Given"], trial: Trial) -> Iterator[tuple[Key, np.ndarray]]:
         for name, given in inputs.items():
