@@ -129,7 +129,7 @@ def differ(actual: Array, expected: Array, rtol: float = 0.0) -> Difference:
     return Difference(expected.size, rms, index, *pair, excess, non_finite, differing + non_finite, summed)
 
 
-def distance(actual: np.ndarray | None, expected: np.ndarray) -> float:
+def relative_error(actual: np.ndarray | None, expected: np.ndarray) -> float:
     """The error's root mean square over the expected tensor's. Infinite for NaN, or for another size."""
     if actual is None or actual.size != expected.size or not actual.size:
         return math.inf
@@ -143,12 +143,6 @@ def root_mean_square(array: Array) -> float:
         flat[start : start + chunk].astype(np.float64, copy=False) for start in range(0, flat.size, chunk)
     )
     return math.sqrt(sum(float((piece * piece).sum()) for piece in pieces) / max(flat.size, 1))
-
-
-def relative_error(found: np.ndarray, expected: np.ndarray) -> float:
-    """The root mean square of the error, over the expected array's. Infinite for NaN."""
-    error = root_mean_square(found.astype(np.float64) - expected) / (root_mean_square(expected) or 1.0)
-    return error if math.isfinite(error) else math.inf
 
 
 def error_map(actual: Array, expected: Expected, rows: int = 128, columns: int = 128) -> np.ndarray:

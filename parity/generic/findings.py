@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from bert_parity.fixtures.core.errors import some_of
 from bert_parity.fixtures.scenarios.plans import OWN
-from bert_parity.parity.core.comparison import Comparison, distance
+from bert_parity.parity.core.comparison import Comparison, relative_error
 from bert_parity.parity.core.results import Finding, TargetResult
 from bert_parity.parity.core.tensors import BACKWARD, FORWARD, ROUNDED, STIRRED, WEIGHTS, Key
 from bert_parity.parity.core.trace import Tensors
@@ -111,12 +111,13 @@ def _wrong_weights(
         alike = [
             other for other, slot in survey.slots.items() if other != name and tuple(slot.shape) == held.shape
         ]
-        if held.ndim == 2 and distance(held.T, survey.weight(name, False)) <= _SAME_WEIGHTS:
+        if held.ndim == 2 and relative_error(held.T, survey.weight(name, False)) <= _SAME_WEIGHTS:
             yield Finding(
                 key, "weight-transposed", f"It is the transpose of what {name} should give", "Transpose it"
             )
         elif source := next(
-            (each for each in alike if distance(held, survey.weight(each, False)) <= _SAME_WEIGHTS), None
+            (each for each in alike if relative_error(held, survey.weight(each, False)) <= _SAME_WEIGHTS),
+            None,
         ):
             yield Finding(key, None, f"It holds the reference's {source}, and not its {name}")
         else:

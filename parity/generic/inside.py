@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bert_parity.parity.core.comparison import distance
+from bert_parity.parity.core.comparison import relative_error
 from bert_parity.parity.core.tensors import FORWARD, Key
 from bert_parity.parity.core.trace import Header, Trace, TraceWriter
 from bert_parity.parity.generic.batch import Batch
@@ -79,7 +79,7 @@ def _search(model: ProgramSubject, batch: Batch, expected: Expectations) -> list
         for array in model.tensors(batch, names[start : start + _AT_ONCE]).values():
             flat = array.ravel()
             for sought in by_size.get(array.size, ()):
-                if (gap := distance(flat[sought.places], sought.values)) < sought.gap:
+                if (gap := relative_error(flat[sought.places], sought.values)) < sought.gap:
                     sought.gap, sought.nearest = gap, flat
     return [sought for group in by_size.values() for sought in group if sought.nearest is not None]
 

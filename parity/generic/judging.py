@@ -6,7 +6,7 @@ import numpy as np
 
 from bert_parity.fixtures.core.errors import some_of
 from bert_parity.fixtures.scenarios.plans import OWN
-from bert_parity.parity.core.comparison import Allowance, Comparison, Expected, distance
+from bert_parity.parity.core.comparison import Allowance, Comparison, Expected, relative_error
 from bert_parity.parity.core.results import (
     ERROR,
     FAILED,
@@ -106,7 +106,7 @@ class Verdict:
         rows = (np.atleast_2d(item.sum(axis=1) if item.ndim == 3 else item) for item in (plain, rounded))
         cosine = lowest_cosine(*(item.reshape(len(item), -1) for item in rows))
         return RoundingCost(
-            self._trace.header.quantisation["name"], [], distance(rounded, plain), cosine, None
+            self._trace.header.quantisation["name"], [], relative_error(rounded, plain), cosine, None
         )
 
     def _weights(self) -> Iterator[Comparison]:

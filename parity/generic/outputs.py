@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from bert_parity.parity.core.comparison import distance
+from bert_parity.parity.core.comparison import relative_error
 
 
 def pair_outputs(ours: Mapping[str, np.ndarray], theirs: Mapping[str, np.ndarray]) -> dict[str, str]:
@@ -21,7 +21,7 @@ def pair_outputs(ours: Mapping[str, np.ndarray], theirs: Mapping[str, np.ndarray
         if len(left) == len(right):
             paired |= zip(left, right, strict=True)
             continue
-        gaps = [(distance(ours[own], theirs[name]), own, name) for own in left for name in right]
+        gaps = [(relative_error(ours[own], theirs[name]), own, name) for own in left for name in right]
         for _, own, name in sorted(gaps, key=lambda gap: gap[0]):
             if own not in paired and name not in paired.values():
                 paired[own] = name

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from bert_parity.fixtures.core.errors import InputError
-from bert_parity.parity.core.comparison import distance
+from bert_parity.parity.core.comparison import relative_error
 from bert_parity.parity.core.trace import Header, TraceWriter
 from bert_parity.parity.generic.arguments import Arguments
 from bert_parity.parity.generic.batch import Batch, is_float
@@ -69,7 +69,7 @@ def record(target: Target, given: Mapping[str, Any], job: Job, writer: TraceWrit
             found = _outputs(again, batch)
         if stirring:
             stir, returned = all(np.isfinite(array).all() for array in found.values()), found
-        elif not all(distance(found.get(key), array) <= _REPEATABLE for key, array in outputs.items()):
+        elif not all(relative_error(found.get(key), array) <= _REPEATABLE for key, array in outputs.items()):
             raise InputError(
                 "It differs from run to run. Turn its dropout off, and make any random tensor a buffer."
             )

@@ -12,7 +12,7 @@ import numpy as np
 
 from bert_parity.fixtures.core.errors import InputError, first_line
 from bert_parity.fixtures.scenarios.plans import OWN
-from bert_parity.parity.core.comparison import distance
+from bert_parity.parity.core.comparison import relative_error
 from bert_parity.parity.core.tensors import BACKWARD, NO_LAYER, ROUNDED, Key
 from bert_parity.parity.core.trace import Header, Trace, TraceWriter, sample_of
 from bert_parity.parity.generic.arguments import MASK
@@ -203,7 +203,7 @@ class _Recording:
         wanted = np.asarray(self._survey.weight(theirs.slot.name, False)[theirs.index])
         held = np.asarray(model.read(ours.slot.name)[ours.index])
         for transposed, array in ((False, held), (True, held.T)):
-            if distance(array, wanted) <= 2 * self._settings.precision.unit_roundoff:
+            if relative_error(array, wanted) <= 2 * self._settings.precision.unit_roundoff:
                 return transposed
         return None
 
@@ -217,7 +217,9 @@ class _Recording:
             if pairing is candidates[0]:
                 self._pair_outputs(outputs)
             expected, found = self._survey.returned(), shown(outputs, self._wanted, self._survey.batch)
-            gap = max((distance(array, expected[key.name]) for key, array in found.items()), default=math.inf)
+            gap = max(
+                (relative_error(array, expected[key.name]) for key, array in found.items()), default=math.inf
+            )
             if pairing is candidates[0] or gap < _BETTER * best:
                 best, self._pairing = gap, pairing
             if best <= _SETTLED:
