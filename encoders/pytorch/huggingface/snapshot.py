@@ -26,10 +26,15 @@ _Report = TypeVar("_Report")
 
 
 def contents_of(tensor: Any) -> Any:
-    """What changes when a tensor is written to."""
+    """What changes when a small buffer is written to.
+
+    A write through `.data` leaves the version as it was. Only the values show it, and those on a card cannot
+    be read without waiting.
+    """
     if type(tensor) is not torch.Tensor:
         return True
-    return id(tensor), tensor.data_ptr(), tensor.is_inference() or tensor._version
+    version = tensor.is_inference() or tensor._version
+    return id(tensor), tensor.data_ptr(), version, tensor.is_cpu and tensor.tolist()
 
 
 class Reader:

@@ -178,6 +178,11 @@ def narrow_the_window(model):
 CHANGES = {
     "rounded frequencies": ("ModernBert", lambda model: model.bfloat16().float(), None),
     "edited frequencies": ("NomicBert", lambda model: model.rotary_emb.inv_freq.mul_(0.5), None),
+    "frequencies edited through .data": (
+        "NomicBert",
+        lambda model: model.rotary_emb.inv_freq.data.mul_(0.5),
+        None,
+    ),
     "a new bias": ("ModernBert", set_at("layers.1.mlp.Wi.bias", nn.Parameter(torch.ones(192))), None),
     "a layer without its norm": ("ModernBert", set_at("layers.1.attn_norm", nn.Identity()), None),
     "fewer steps": ("Albert", lambda model: setattr(model.config, "num_hidden_layers", 2), None),

@@ -76,6 +76,10 @@ CHANGES = {
     "padding type": (set_on_embeddings("token_type_embeddings.padding_idx", 0), False),
     "positions replaced": (set_on_embeddings("position_ids", torch.arange(512)[None].flip(1)), False),
     "types written to": (lambda model: model.embeddings.token_type_ids.fill_(1), False),
+    "positions written through .data": (
+        lambda model: model.embeddings.position_ids.data.floor_divide_(2),
+        False,
+    ),
     "hook": (lambda model: model.embeddings.LayerNorm.register_forward_hook(lambda m, x, y: -y), False),
     "pooler's hook": (lambda model: model.pooler.register_forward_pre_hook(lambda m, x: x[0].flip(1)), False),
     "hidden states": (lambda model: setattr(model.config, "output_hidden_states", True), False),
