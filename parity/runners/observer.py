@@ -232,10 +232,12 @@ class Observer:
         self._watched[key] = token = object()
         if key.name in ("input", "output"):
             self._empty_gradients[key] = (int(arrangement.mask.sum()), tensor.shape[-1])
+        # The hook may not hold `self`, which holds tensors: Python cannot collect a cycle through autograd.
+        watched, run, framework = self._watched, self._run, self._framework
 
         def record(gradient: Tensor) -> None:
-            if self._watched[key] is token and gradient is not None:
-                self._run.put(key, arrangement.real(self._framework.array(gradient)))
+            if watched[key] is token and gradient is not None:
+                run.put(key, arrangement.real(framework.array(gradient)))
 
         tensor.register_hook(record)
 
