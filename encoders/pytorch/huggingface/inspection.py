@@ -267,6 +267,8 @@ def inspect_layer(reader: Reader, layer: Any) -> StockLayer | str:
         name = attention_name(reader, reader.value(scorer, "config"))
         if obstacle := _attention_obstacle(reader, scorer, name, size):
             return f"{layout.scorer} {obstacle}"
+    if reader.value(parts[layout.scorer.rpartition(".")[0]], "is_cross_attention"):
+        return f"{layout.scorer} is called as cross-attention"
     if size > MAX_HEAD_SIZE or width % size or sum([at.out_features for at in projections]) != 3 * width:
         return f"{layout.scorer} has heads that are pruned or too large"
     spec = _read_spec(reader, layout, parts, width // size)

@@ -72,6 +72,7 @@ UNFUSABLE = {
     "no bias for one of three": set_at("attention.self.value.bias", None),
     "one eps": set_at("output.LayerNorm.eps", 0.5),
     "scaling": set_at("attention.self.scaling", 1.0),
+    "cross-attention": set_at("attention.is_cross_attention", True),
     "own forward": set_at("output.dropout.forward", lambda: torch.tanh),
     "own method": set_at("feed_forward_chunk", lambda: lambda x: x / 2),
     "forward hook": lambda layer: layer.intermediate.register_forward_hook(lambda m, args, y: y * 0),
