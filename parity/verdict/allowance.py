@@ -74,7 +74,14 @@ def expect_in_layer(
     summing = SEQUENTIAL_SUM * FLOAT32.unit_roundoff * math.sqrt(len(rows))
     relative = math.hypot(*inherited, summing, precision.unit_roundoff / 2)
     peak = _largest_terms(role, *(exact[factor] for factor in factors))
-    return _with_peak(expect(exact[key], honest, precision, typical), peak, relative)
+    expected = _with_peak(expect(exact[key], honest, precision, typical), peak, relative)
+    if role.kind is Kind.NORM and key.name == role.weight and factors[0] in earlier:
+        # The next norm all but cancels an outlying feature's gradient, but not the error in that gradient,
+        # which this sum then multiplies by the outlier.
+        squares = standardise(exact[factors[1]], 1e-30)[0] ** 2
+        largest_column = math.sqrt(float(squares.sum(axis=0).max()))
+        return _with_room_for(expected, earlier[factors[0]].honest_error * largest_column)
+    return expected
 
 
 def expect_sum(shares: Sequence[Expected], honest: Array, precision: Precision) -> Expected:
@@ -109,12 +116,17 @@ def _with_peak(expected: Expected, terms: float, relative_error: float) -> Expec
     In trained models one outlying feature can carry most of a gradient's error. The honest run's error is
     then a single draw, which may be near zero by luck. Without outliers this floor changes little.
     """
-    allowance, peak = expected.allowance, max(terms, float(abs(expected.value).max()))
-    floor = WORST_FACTOR * relative_error * peak
+    peak = max(terms, float(abs(expected.value).max()))
+    return replace(_with_room_for(expected, relative_error * peak), peak=peak)
+
+
+def _with_room_for(expected: Expected, error: float) -> Expected:
+    """So that both measures allow one element whose honest error is about this large."""
+    allowance, floor = expected.allowance, WORST_FACTOR * error
     if not math.isfinite(floor + allowance.atol):
         return expected
     rms = max(allowance.rms or 0.0, floor / math.sqrt(expected.value.size))
-    return replace(expected, allowance=Allowance(allowance.rtol, max(allowance.atol, floor), rms), peak=peak)
+    return replace(expected, allowance=Allowance(allowance.rtol, max(allowance.atol, floor), rms))
 
 
 def for_target(expected: Expected, key: Key, header: Header, tokens: int) -> Expected:

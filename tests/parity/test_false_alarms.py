@@ -109,6 +109,14 @@ def test_outlying_features_raise_no_alarm_and_hide_no_wrong_gradient(pretrained,
     assert failures_of(spoiled) == {(1, name) for name in BERT.layer_parameters if name != "key.bias"}
 
 
+@pytest.mark.hub
+@pytest.mark.paddle
+def test_a_lone_token_that_is_nearly_all_one_feature_raises_no_alarm(pretrained):
+    pytest.importorskip("paddle")
+    fixture = pretrained("sentence-transformers/all-MiniLM-L6-v2", layers=2)
+    assert_parity("paddle-stock", fixture=fixture, device="cpu", scenarios="length-1")
+
+
 def changed(fixture, part, change):
     weights = {name: change(array) if part in name else array for name, array in fixture.weights.items()}
     return replace(fixture, weights=weights)
