@@ -20,7 +20,7 @@ Node = onnx.NodeProto
 _MOVES = ("Gather", "Identity", "Reshape", "Slice", "Split", "Squeeze", "Transpose", "Unsqueeze")
 _LINEAR = ("Add", "Conv", "Gemm", "MatMul")
 _NORMS = ("LayerNormalization", "ReduceMean")  # The second is the first step of one that is spelled out.
-_UNCOVERED = ("QLinear", "QGemm", "QOrdered", "ConvInteger", "MatMulNBits", "MatMulBnb4", "GatherBlockQuant")
+_UNCOVERED = ("QLinear", "QGemm", "QOrdered", "MatMulNBits", "MatMulBnb4", "GatherBlockQuant")
 # A calibrated range has to hold every batch, and a symmetric one both signs: one batch may use half of it.
 _STATIC_LEVELS = 128
 _COVERED = "Dynamic and QDQ int8 are covered: quantise with quantize_dynamic, or with QuantFormat.QDQ."
@@ -50,6 +50,7 @@ class Unrounded:
             "DynamicQuantizeLinear": self._quantise_dynamically,
             "DequantizeLinear": self._dequantise,
             "MatMulInteger": self._integer_product,
+            "ConvInteger": self._integer_product,
             "MatMulIntegerToFloat": self._scaled_product,
             "DynamicQuantizeMatMul": self._dynamic_product,
             "QAttention": self._attention,
@@ -111,7 +112,8 @@ class Unrounded:
         left, right, left_zero, right_zero = _inputs(node, 4)
         self._only_dense &= self._source(right) in self._stored
         steps = self._steps(left, "", left_zero), self._steps(right, self._weights_scale(node), right_zero)
-        self._finish(node, self._new("MatMul", *steps), private=True)
+        self._replace(node, node.op_type.removesuffix("Integer"), steps)
+        self.private.update(node.output)
 
     def _scaled_product(self, node: Node) -> None:
         left, right, left_scale, right_scale, left_zero, right_zero, bias = _inputs(node, 7)
@@ -177,7 +179,7 @@ class Unrounded:
         return integers
 
     def _weights_scale(self, product: Node) -> str:
-        """From what follows a MatMulInteger: Mul(Cast(product), Mul(the input's scale, the weights'))."""
+        """From what follows a product of integers: Mul(Cast(product), Mul(the input's scale, the weights'))."""
         node: Node | None = product
         for _ in range(3):
             if (node := node and self._readers.get(node.output[0])) and node.op_type == "Mul":

@@ -9,7 +9,8 @@ import torch
 pytest.importorskip("transformers")
 pytest.importorskip("onnxruntime")
 
-from onnxruntime.quantization import quantize_dynamic
+import onnx
+from onnxruntime.quantization import QuantType, quantize_dynamic
 from stock import scaled, stock
 
 from bert_parity.parity import api, check
@@ -36,10 +37,14 @@ def model():
     return model
 
 
-@pytest.fixture
-def checked(model, tmp_path, monkeypatch):
-    """Everything runs in this process, which has the runtimes imported already."""
+@pytest.fixture(autouse=True)
+def in_this_process(monkeypatch):
+    """It has the runtimes imported already."""
     monkeypatch.setattr(api, "Pool", lambda _, *options: Pool([], *options))
+
+
+@pytest.fixture
+def checked(model, tmp_path):
     model.save_pretrained(tmp_path)
     return lambda target, scenarios="fixture": check(target, checkpoint=tmp_path, scenarios=scenarios)
 
@@ -92,6 +97,21 @@ def test_a_fault_far_below_the_rounding_is_placed(checked, export):
 def test_one_wrong_stored_weight_is_found(checked, export):
     (result,) = checked(export(lambda module: module.dense.weight.data[3, 4].add_(1e-5))).targets
     assert (result.status, result.first_divergence.name) == ("failed", f"{PLACE}.dense.weight")
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("fault", [None, scaled])
+def test_a_convolution_in_int8(fault, tmp_path):
+    torch.manual_seed(0)
+    place, path = "embeddings.patch_embeddings", str(tmp_path / "model.onnx")
+    vit = stock("vit", fault=fault, at=place)().eval()
+    vit.save_pretrained(tmp_path)
+    names = {"input_names": ["pixel_values"], "dynamic_axes": {"pixel_values": {0: "batch"}}}
+    torch.onnx.export(vit, torch.randn(2, 3, 16, 16), path, dynamo=False, **names)
+    quantize_dynamic(path, path, weight_type=QuantType.QUInt8)
+    assert "ConvInteger" in {node.op_type for node in onnx.load(path).graph.node}
+    (result,) = (report := check(path, checkpoint=tmp_path, scenarios="fixture")).targets
+    assert (result.status, result.module) == (("failed", place) if fault else ("passed", None)), str(report)
 
 
 def test_rounding_to_int8_is_no_fault(checked, export):
