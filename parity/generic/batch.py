@@ -43,7 +43,10 @@ class Batch:
 
     @property
     def compared(self) -> np.ndarray | None:
-        return self.real if self.ignored else None
+        """Where padding counts, an empty sequence is still left out: attention over no key has no one value."""
+        if self.real is None or self.ignored:
+            return self.real
+        return np.broadcast_to(self.real.any(axis=1, keepdims=True), self.real.shape)
 
     @property
     def size(self) -> int:

@@ -10,6 +10,7 @@ _SPECIAL = {f"{name}_token_id": number for number, name in enumerate(("pad", "bo
 CONFIGS = {
     "deberta": _TEXT | _RELATIVE,
     "deberta-v2": _TEXT | _RELATIVE | {"position_buckets": 16, "norm_rel_ebd": "layer_norm"},
+    "mobilebert": _TEXT | {"embedding_size": 16, "intra_bottleneck_size": 16, "num_feedforward_networks": 1},
     "modernbert": _TEXT | _SPECIAL | {"local_attention": 8},
     "vit": _SIZES | {"image_size": 16, "patch_size": 4},
 }

@@ -32,6 +32,12 @@ def test_a_model_passes_against_itself(against, family, seed):
     assert len(result.scenarios) > 1
 
 
+def test_an_empty_sequence_is_left_out_though_the_model_reads_its_padding(against):
+    report = against(stock("mobilebert"), stock("mobilebert", "sdpa"), scenarios="empty-sequences")
+    assert [item.status for item in report.targets[0].scenarios] == ["passed"] * 2, str(report)
+    assert "padded rows" not in str(report)
+
+
 @pytest.mark.parametrize(
     ("family", "fault", "module", "direction"),
     [
