@@ -43,7 +43,7 @@ class Batch:
 
     @property
     def compared(self) -> np.ndarray | None:
-        """Where padding counts, an empty sequence is still left out: attention over no key has no one value."""
+        """Where padding counts, empty sequences are still left out: attention over no key is undefined."""
         if self.real is None or self.ignored:
             return self.real
         return np.broadcast_to(self.real.any(axis=1, keepdims=True), self.real.shape)

@@ -179,7 +179,7 @@ class Unrounded:
         return integers
 
     def _weights_scale(self, product: Node) -> str:
-        """From what follows a product of integers: Mul(Cast(product), Mul(the input's scale, the weights'))."""
+        """From what follows an integer product: Mul(Cast(product), Mul(the input's scale, the weights'))."""
         node: Node | None = product
         for _ in range(3):
             if (node := node and self._readers.get(node.output[0])) and node.op_type == "Mul":

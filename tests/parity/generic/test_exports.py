@@ -104,7 +104,7 @@ def test_one_wrong_stored_weight_is_found(checked, export):
 def test_a_convolution_in_int8(fault, tmp_path):
     torch.manual_seed(0)
     place, path = "embeddings.patch_embeddings", str(tmp_path / "model.onnx")
-    vit = stock("vit", fault=fault, at=place)().eval()
+    vit = stock("vit", fault=fault, at=f"{place}.projection")().eval()
     vit.save_pretrained(tmp_path)
     names = {"input_names": ["pixel_values"], "dynamic_axes": {"pixel_values": {0: "batch"}}}
     torch.onnx.export(vit, torch.randn(2, 3, 16, 16), path, dynamo=False, **names)
