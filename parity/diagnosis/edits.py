@@ -157,6 +157,9 @@ class _Narrowed(Exact):
     def erf(self, value: Array) -> Array:
         return self._base.erf(value)
 
+    def tanh(self, value: Array) -> Array:
+        return self._base.tanh(value)
+
     def product(self, site: str, left: Array, right: Array) -> Array:
         def through(part: str, value: Array) -> Array:
             return (

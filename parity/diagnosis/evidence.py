@@ -225,7 +225,8 @@ class Evidence:
                     self.stack.layers[key.layer].architecture,
                 )
                 expected = expect_in_layer(key, values, honest[key][rows], precision, {}, architecture)
-                expected = for_target(expected, key, self.header, len(self.beside_padding))
+                tokens, fixture = len(self.beside_padding), self.stack.oracle.fixture
+                expected = for_target(expected, key, self.header, tokens, fixture)
                 comparisons[key] = expected.compare(self.case, key, actual[rows])
         return comparisons
 

@@ -21,6 +21,8 @@ _SPLIT_PRODUCT, _TRUNCATED_SUM = 4.0, 0.1
 # Abramowitz and Stegun, formula 7.1.26: the least exact erf in real use. PyTorch's GELU has it on many CPUs.
 _ERF_SCALE = 0.3275911
 _ERF_TERMS = (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592)  # The highest power first.
+# Paddle's tanh on a CPU errs by this many roundoffs until it saturates. GELU's 1 + tanh lays that bare.
+_RATIONAL_TANH = 1.5
 _NOISE_LENGTH = 65521  # A prime, so that the pattern lines up with no tensor's rows.
 
 
@@ -62,14 +64,17 @@ class Exact:
             from cupyx.scipy.special import erf  # type: ignore[no-redef]
         return erf(value)
 
+    def tanh(self, value: Array) -> Array:
+        return module_of(value).tanh(value)
+
 
 class Honest(Exact):
     """float32 arithmetic whose every result is stored in the tested dtype, as in an eager framework.
 
     BLAS sums in blocks, which is kinder than the single running sum of a GPU thread. So in float32, where
-    it matters, each sum is also given the error of that order. Likewise erf and the backward pass's softmax
-    take the least exact form in real use. In float8, every product of a layer's dense modules, forward and
-    backward, has both operands in FP8.
+    it matters, each sum is also given the error of that order. Likewise erf, tanh and the backward pass's
+    softmax take the least exact form in real use. In float8, every product of a layer's dense modules,
+    forward and backward, has both operands in FP8.
     """
 
     dtype = np.float32
@@ -119,6 +124,12 @@ class Honest(Exact):
         for term in _ERF_TERMS:
             polynomial = (polynomial + term) * t
         return xp.sign(value) * (1 - polynomial * xp.exp(-value * value))
+
+    def tanh(self, value: Array) -> Array:
+        exact = super().tanh(value)
+        if self._precision.is_narrow:
+            return exact
+        return module_of(value).where(abs(exact) < 1, self._accumulated(exact, _RATIONAL_TANH), exact)
 
     def _accumulated(self, sums: Array, roundoffs: float) -> Array:
         if self._precision.is_narrow:

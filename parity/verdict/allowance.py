@@ -7,6 +7,7 @@ from dataclasses import replace
 from bert_parity.fixtures.model.architecture import Architecture, Kind, Role
 from bert_parity.fixtures.model.families import BERT
 from bert_parity.fixtures.model.precision import CHECKED, FLOAT32, Precision
+from bert_parity.fixtures.scenarios.fixture import Fixture
 from bert_parity.parity.core.arrays import Array
 from bert_parity.parity.core.comparison import Allowance, Expected, differ, root_mean_square
 from bert_parity.parity.core.tensors import BACKWARD, FORWARD, Key, shown_as
@@ -129,7 +130,9 @@ def _with_room_for(expected: Expected, error: float) -> Expected:
     return replace(expected, allowance=Allowance(allowance.rtol, max(allowance.atol, floor), rms))
 
 
-def for_target(expected: Expected, key: Key, header: Header, tokens: int) -> Expected:
+def for_target(
+    expected: Expected, key: Key, header: Header, tokens: int, fixture: Fixture | None = None
+) -> Expected:
     """PyTorch's LayerNorm on a CPU keeps the running sums of its parameters' gradients in the model's dtype.
 
     In half precision that error outweighs all others. It is allowed for that one case, and for no other.
@@ -142,7 +145,9 @@ def for_target(expected: Expected, key: Key, header: Header, tokens: int) -> Exp
         return expected
     allowance = expected.allowance
     assert allowance.rms is not None
-    relative = SEQUENTIAL_SUM * precision.unit_roundoff * math.sqrt(tokens)
+    # Where all sequences share one upstream gradient, a bias sums equal terms, which all round the same way.
+    equal = len(fixture.mask) if fixture and fixture.call.layout == "expanded" and "bias" in key.name else 1
+    relative = SEQUENTIAL_SUM * precision.unit_roundoff * math.sqrt(tokens * equal)
     worst = WORST_FACTOR * relative * max(_WORST_OF_MANY * expected.magnitude, expected.peak)
     overall = max(OVERALL_FACTOR * relative * expected.magnitude, worst / math.sqrt(expected.value.size))
     wider = Allowance(allowance.rtol, math.hypot(allowance.atol, worst), math.hypot(allowance.rms, overall))

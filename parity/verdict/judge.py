@@ -107,7 +107,7 @@ class Judge:
                 stored = isolated_case(trace) if case == ISOLATED else case
                 if key not in trace.keys(stored):
                     continue
-                expected = for_target(measured, key, trace.header, tokens).overridden(
+                expected = for_target(measured, key, trace.header, tokens, self._fixture).overridden(
                     settings.rtol, settings.atol
                 )
                 actual = upload(trace.read(stored, key), module_of(expected.value))

@@ -7,9 +7,9 @@ import os
 from dataclasses import replace
 
 import pytest
-from ports import torch_encoder
+from ports import port, torch_encoder
 
-from bert_parity.fixtures import preset_fixture
+from bert_parity.fixtures import generate_fixture, preset_fixture
 from bert_parity.fixtures.model.families import BERT
 from bert_parity.fixtures.model.precision import PRECISIONS
 from bert_parity.parity import assert_parity, check
@@ -73,6 +73,13 @@ def test_a_whole_model_and_its_encoder(transformers, device, dtype, part):
 
 def test_a_lucky_honest_run_on_extreme_values_raises_no_alarm():
     assert_parity(torch_models()[0], seed=1, dtype="float16", device="cpu", scenarios="large-scores")
+
+
+def test_a_running_sum_of_equal_terms_raises_no_alarm():
+    fixture = preset_fixture(seed=88)
+    assert_parity(
+        torch_models()[2], fixture=fixture, seed=88, dtype="bfloat16", device="cpu", scenarios="expanded"
+    )
 
 
 @pytest.mark.paddle
@@ -142,6 +149,16 @@ def test_the_least_exact_erf_in_use_passes(small):
 
     fixture = changed(small, "ffn_in.bias", lambda bias: bias / 10 - 0.05)
     assert_parity(build, fixture=fixture, device="cpu", forward_only=True)
+
+
+@pytest.mark.paddle
+def test_paddles_tanh_gelu_passes_where_it_nearly_saturates(small):
+    pytest.importorskip("paddle")
+    fixture = generate_fixture(small.config.replace(hidden_act="gelu_tanh"), [20, 7, 13])
+    fixture = changed(fixture, "ffn_in.bias", lambda bias: bias / 10 - 4.5)
+    assert_parity(
+        port("paddle", dict.fromkeys(range(3), "tanh")), fixture=fixture, device="cpu", forward_only=True
+    )
 
 
 def test_sharp_attention_raises_no_alarm_and_hides_no_wrong_gradient():
