@@ -7,7 +7,7 @@ import numpy as np
 
 from bert_parity.parity.core.comparison import root_mean_square
 
-_STEPS = 5
+_STEPS = 8  # Sharp attention bends the residual, so a scale that starts far off needs over five.
 _HOPELESS = 0.95
 
 

@@ -75,6 +75,18 @@ def test_the_fitted_value_is_given(fault, words, small):
     assert words in diagnosed("torch", {1: fault}, small).findings[0].detail
 
 
+@pytest.mark.hub
+def test_a_scale_is_fitted_in_trained_attention(pretrained, transformers):
+    def build(config):
+        model = transformers.BertModel(config).encoder
+        model.layer[3].attention.self.scaling *= 1.02
+        return model
+
+    fixture = pretrained("sentence-transformers/all-MiniLM-L6-v2", layers=4)
+    (result,) = check(build, fixture=fixture, device="cpu", forward_only=True).targets
+    assert causes(result) == [(3, "attention-scale")]
+
+
 @pytest.mark.parametrize(
     ("first", "second"),
     [("nan", "tanh"), ("no-scale", "eps-both"), ("window", "relu"), ("dropout", "gradient-weight")],
