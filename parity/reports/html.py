@@ -29,8 +29,8 @@ def web_page(report: Result) -> str:
         report.exit_status,
         f'<p class="soft">{escape("; ".join(wording.subject_lines(report)))}</p>',
         *(block for result in results for block in _findings(result, named=len(results) > 1)),
-        _scenario_table(report),
         *(block for result in results for block in _target(result, report)),
+        _scenario_table(report),
         f"<h2>Not checked</h2>{_list(notes)}",
     )
 
