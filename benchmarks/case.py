@@ -8,8 +8,10 @@ from typing import Any, Literal
 
 OURS = "ours"
 """Contenders whose names start with this are not peers."""
+FLOAT8 = f"{OURS}, float8"
+"""Ours in FP8, whatever dtype the other contenders of its case compute in."""
 FLOOR = "floor"
-"""Nor are these, which do only a part of the work."""
+"""Contenders whose names start with this do only a part of the work, so they are not peers either."""
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 import numpy as np
 import torch
 
-from benchmarks.case import OURS, Case, Goal
+from benchmarks.case import FLOAT8, OURS, Case, Goal
 from benchmarks.everyday.race import ROUNDS, Contender, Race
 from benchmarks.pretraining_batches import LARGE, padded_batch, wikipedia_batch
 from benchmarks.pretraining_peer import UNPADDED, UnpaddedPreTraining, with_joined_projections
@@ -18,7 +18,7 @@ from bert_parity.encoders.pretraining.batch import PaddedBatch
 from bert_parity.encoders.pytorch import BertEncoder, BertForPreTraining, Lamb
 from bert_parity.parity.verdict.allowance import OVERALL_FACTOR
 
-FLOAT8, AUTOCAST = f"{OURS}, float8", f"{UNPADDED}, float32 residuals"
+AUTOCAST = f"{UNPADDED}, float32 residuals"
 RECORD_BATCH = 224  # About 57,000 tokens, as in MLPerf's fastest run on an H100.
 STEPS, WARM_UP = 6, 3
 _COARSER = {OURS: 1, FLOAT8: 16}  # E4M3 has four bits fewer than bfloat16.

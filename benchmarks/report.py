@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from benchmarks.case import FLOOR, OURS, is_peer
+from benchmarks.case import FLOAT8, FLOOR, OURS, is_peer
 from benchmarks.suites import SUITES
 
 Result = dict[str, Any]
@@ -35,7 +35,8 @@ def _figure(result: Result, name: str) -> str:
 def rows(result: Result) -> Iterator[Row]:
     medians = {name: figure["median"] for name, figure in result["figures"].items()}
     for goal in result["goals"]:
-        where, ours, target = (goal["row"], result["workload"], result["dtype"]), goal["ours"], goal["target"]
+        ours, target = goal["ours"], goal["target"]
+        where = goal["row"], result["workload"], "float8" if ours == FLOAT8 else result["dtype"]
         against = [name for name in goal["against"] or filter(is_peer, medians) if name in medians]
         if goal["limit"] is not None:
             limit = f"under {goal['limit']} {result['unit']}"

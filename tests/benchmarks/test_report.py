@@ -40,3 +40,9 @@ def test_a_partial_run_replaces_its_own_suites(report, run):
     assert "`serving`" not in report.tables(both)
     with pytest.raises(ValueError, match="different cards"):
         report.merged(run, run | {"card": "another"})
+
+
+def test_a_row_gives_the_dtype_of_our_contender(report, run):
+    dtypes = {row.name: row.dtype for result in run["results"] for row in report.rows(result)}
+    assert dtypes["MLPerf's step in FP8"] == "float8"
+    assert dtypes["MLPerf's step in bfloat16"] == "bfloat16"
