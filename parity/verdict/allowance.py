@@ -79,8 +79,7 @@ def expect_in_layer(
     if role.kind is Kind.NORM and key.name == role.weight and factors[0] in earlier:
         # The next norm all but cancels an outlying feature's gradient, but not the error in that gradient,
         # which this sum then multiplies by the outlier.
-        squares = standardise(exact[factors[1]], 1e-30)[0] ** 2
-        largest_column = math.sqrt(float(squares.sum(axis=0).max()))
+        largest_column = _largest_terms(role, standardise(exact[factors[1]], 1e-30)[0])
         return _with_room_for(expected, earlier[factors[0]].honest_error * largest_column)
     return expected
 
