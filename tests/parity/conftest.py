@@ -8,10 +8,11 @@ import pytest
 
 from bert_parity.fixtures import BertConfig, InputError, checkpoint_fixture, generate_fixture
 from bert_parity.fixtures.scenarios.suite import Suite
-from bert_parity.parity import check
+from bert_parity.parity import api, check
 from bert_parity.parity.cli import main
 from bert_parity.parity.pipeline import encoder
 from bert_parity.parity.pipeline.scenarios import suite_for
+from bert_parity.parity.runners.pool import Pool
 
 sys.path.append(str(Path(__file__).parent))  # For `ports`.
 
@@ -25,6 +26,12 @@ def default_suite_only_where_marked(request, monkeypatch):
 
     if not request.node.get_closest_marker("suite"):
         monkeypatch.setattr(encoder, "suite_for", named_only)
+
+
+@pytest.fixture
+def in_this_process(monkeypatch):
+    """Files are run here, where their runtimes are imported already."""
+    monkeypatch.setattr(api, "Pool", lambda _, *options: Pool([], *options))
 
 
 @pytest.fixture(params=["torch", pytest.param("paddle", marks=pytest.mark.paddle)])

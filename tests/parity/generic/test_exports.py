@@ -13,8 +13,9 @@ import onnx
 from onnxruntime.quantization import QuantType, quantize_dynamic
 from stock import scaled, stock
 
-from bert_parity.parity import api, check
-from bert_parity.parity.runners.pool import Pool
+from bert_parity.parity import check
+
+pytestmark = pytest.mark.usefixtures("in_this_process")
 
 PLACE = "encoder.layer.1.intermediate"
 
@@ -35,12 +36,6 @@ def model():
     for parameter in model.parameters():
         parameter.data += 0.1 * torch.randn_like(parameter)
     return model
-
-
-@pytest.fixture(autouse=True)
-def in_this_process(monkeypatch):
-    """It has the runtimes imported already."""
-    monkeypatch.setattr(api, "Pool", lambda _, *options: Pool([], *options))
 
 
 @pytest.fixture

@@ -1,7 +1,6 @@
 import pytest
 
-from bert_parity.parity import api, check
-from bert_parity.parity.runners.pool import Pool
+from bert_parity.parity import check
 
 
 @pytest.fixture(scope="session")
@@ -27,7 +26,6 @@ def onnx_file(exports, model, tmp_path_factory):
 
 
 @pytest.fixture
-def checked(checkpoint, monkeypatch):
-    """One target's result. A file is run in this process, which has its runtime imported already."""
-    monkeypatch.setattr(api, "Pool", lambda _, *options: Pool([], *options))
+def checked(checkpoint, in_this_process):
+    """One target's result."""
     return lambda target, **options: check(target, **{"checkpoint": checkpoint} | options).targets[0]
