@@ -99,6 +99,12 @@ class _Occupancy(NamedTuple):
     groups: int
     stages: int
     blocks: int
+    bands: int = 1
+
+    @property
+    def tiles(self) -> int:
+        """Of 64 rows, that a block owns."""
+        return self.groups * self.bands
 
 
 # Each fills a multiprocessor's registers and shared memory, with heads of one box and of two.
@@ -107,33 +113,51 @@ _HOPPER = {
     "attention_query_gradient": (_Occupancy(groups=2, stages=4, blocks=2), _Occupancy(1, 2, 2)),
     "attention_key_gradient": (_Occupancy(groups=1, stages=3, blocks=3), _Occupancy(1, 2, 2)),
 }
+# The same for the portable engine on plain heads of one box, where shared memory has room for these blocks.
+_PORTABLE = {
+    "attention_forward": _Occupancy(groups=1, stages=2, blocks=3, bands=2),
+    "attention_query_gradient": _Occupancy(groups=1, stages=2, blocks=4),
+    "attention_key_gradient": _Occupancy(groups=1, stages=2, blocks=3),
+}
+_BLOCKS_WITH_ROOM = {80: 2, 90: 4, 100: 4}  # By capability. Most other cards would hold only one.
+
+
+def _portable_row_bytes(variant: _Variant) -> int:
+    columns = next(size for size in (32, 64, 128) if size >= variant.head_size)
+    return columns * NUMPY_DTYPES[variant.dtype].itemsize
+
+
+def _occupancy(name: str, variant: _Variant, capability: int) -> _Occupancy:
+    if not variant.hopper:
+        narrow = _portable_row_bytes(variant) <= 128
+        plain = variant.aligned and not (variant.masked or variant.window or variant.bias)
+        if narrow and plain and variant.dtype != "float32" and capability in _BLOCKS_WITH_ROOM:
+            return _PORTABLE[name]._replace(blocks=min(_PORTABLE[name].blocks, _BLOCKS_WITH_ROOM[capability]))
+        return _Occupancy(groups=1, stages=2 if narrow else 1, blocks=1)
+    if variant.head_size > BOX:
+        return _HOPPER[name][1]
+    usual = _HOPPER[name][0]
+    if variant.window or variant.bias:
+        # Each warpgroup streams its own window, and has room for its own sums by bucket.
+        usual = _Occupancy(groups=1, stages=3, blocks=3 - (variant.bias and name != "attention_forward"))
+    return usual._replace(blocks=usual.blocks - variant.masked)  # the mask's addresses need more registers
 
 
 @functools.cache
-def _kernel(name: str, variant: _Variant) -> Kernel:
+def _kernel(name: str, variant: _Variant, capability: int) -> Kernel:
+    groups, stages, blocks, bands = _occupancy(name, variant, capability)
     if variant.hopper:
-        boxes = ceil_div(variant.head_size, BOX)
-        groups, stages, blocks = _HOPPER[name][boxes - 1]
-        if boxes == 1 and (variant.window or variant.bias):
-            # Each warpgroup streams its own window, and has room for its own sums by bucket.
-            groups, stages, blocks = 1, 3, 3 - (variant.bias and name != "attention_forward")
-        blocks -= variant.masked and boxes == 1  # the mask's addresses need more registers
-        tile_bytes, barrier_bytes = boxes * BOX_BYTES, 128
+        tile_bytes, barrier_bytes = ceil_div(variant.head_size, BOX) * BOX_BYTES, 128
     else:
-        columns = next(size for size in (32, 64, 128) if size >= variant.head_size)
-        row_bytes = columns * NUMPY_DTYPES[variant.dtype].itemsize
-        groups, stages, blocks = 1, 2 if row_bytes <= 128 else 1, 1
-        tile_bytes, barrier_bytes = BOX * (row_bytes + 16), 0
+        tile_bytes, barrier_bytes = BOX * (_portable_row_bytes(variant) + 16), 0
     owned = 1 if name == "attention_forward" else 2
-    shared = (groups * owned + 2 * stages) * tile_bytes + barrier_bytes
+    shared = (groups * bands * owned + 2 * stages) * tile_bytes + barrier_bytes
     if name == "attention_key_gradient":
         shared += groups * _EXCHANGE_BYTES
     if name == "attention_query_gradient" and variant.bias:
         shared += relative_bias.SUMS_BYTES
-    source = program(
-        name, variant.parameters, GROUPS=groups, STAGES=stages, BLOCKS=blocks, **variant.macros()
-    )
-    return Kernel(source, name, 128 * groups, shared)
+    sizes = {"GROUPS": groups, "BANDS": bands, "STAGES": stages, "BLOCKS": blocks}
+    return Kernel(program(name, variant.parameters, **sizes, **variant.macros()), name, 128 * groups, shared)
 
 
 @functools.cache
@@ -242,10 +266,10 @@ class _Problem:
         )
 
     def launch(self, name: str, owned: Sequences, streamed: Sequences, delta: Buffer | None = None) -> None:
-        kernel = _kernel(name, self.variant)
-        blocks = owned.tile_count * self.heads * TILE_ROWS // (kernel.threads // 128 * BOX)
+        choice = name, self.variant, self.queue.card.capability
+        blocks = owned.tile_count * self.heads * TILE_ROWS // (_occupancy(*choice).tiles * BOX)
         parameters = self._parameters(owned.table.pointer, owned.tile_count, streamed, delta, None)
-        self.queue.launch(kernel, blocks, parameters)
+        self.queue.launch(_kernel(*choice), blocks, parameters)
 
     def launch_persistent(self, queries: Sequences, keys: Sequences) -> None:
         blocks = min(queries.tile_count * self.heads, self.queue.card.processors)
@@ -300,7 +324,8 @@ def backward(
     fused = variant.has_fused_gradient and scores.keys == scores.queries
     if fused:
         # The batch's shape chooses between these, and a new shape must compile nothing.
-        queue.prepare(_persistent_kernels(variant)[1], *(_kernel(name, variant) for name in _TWO_KERNELS))
+        two = (_kernel(name, variant, queue.card.capability) for name in _TWO_KERNELS)
+        queue.prepare(_persistent_kernels(variant)[1], *two)
     if fused and _fills_the_card(scores.queries, query.count, queue.card.processors):
         problem.launch_fused(scores.queries, delta)
     else:

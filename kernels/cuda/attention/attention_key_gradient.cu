@@ -38,7 +38,7 @@ extern "C" __global__ void __launch_bounds__(GROUPS * 128, BLOCKS) attention_key
     return thread < kTile ? p.statistics[at] : float2{p.delta[at], 0.f};
   };
 
-  HeadSums d_key = {}, d_value = {};
+  HeadSums d_key[1] = {}, d_value[1] = {};  // The registers hold only one band.
   float2 fact = fetch_fact(0);
   for (int step = 0; step == 0 || step < work.steps(); ++step) {
     Exchange& exchange = exchanges[step % 2];
@@ -47,26 +47,26 @@ extern "C" __global__ void __launch_bounds__(GROUPS * 128, BLOCKS) attention_key
     fact = fetch_fact(step + 1);
     if (DROPOUT) exchange.keep.set(thread, dropout.draw(p.dropout, work.other_tile_at(step) * 4 + thread / 32, work.position / kTile + group, lane_index()));
 
-    Scores scores, d_probabilities;
+    Scores scores[1], d_probabilities[1];
     engine.acquire(step);
     engine.finish<0>(d_key, d_value);
     engine.start_scores(scores, 0, 0);
     engine.start_scores(d_probabilities, 1, 1);
     engine.release_before(step);
-    sync_warpgroup();
+    engine.sync_since_acquire();
     const u32 keep = DROPOUT ? exchange.keep.gather() : 0;
     engine.finish<1>(scores);
-    distances.apply<true>(p, scores, work.head, work.position + row_of(0), work.other_position_at(step));
-    to_probabilities(scores, softmax, exchange.facts, Shifts(exchange.facts), work.other_position_at(step), work.position);
+    distances.apply<true>(p, scores[0], work.head, work.position + row_of(0), work.other_position_at(step));
+    to_probabilities(scores[0], softmax, exchange.facts, Shifts(exchange.facts), work.other_position_at(step), work.position);
     engine.finish<0>(d_probabilities);
 
-    Weights kept, d_scores;
-    to_gradients(kept, d_scores, scores, d_probabilities, exchange.facts, keep);
+    Weights kept[1], d_scores[1];
+    to_gradients(kept[0], d_scores[0], scores[0], d_probabilities[0], exchange.facts, keep);
     engine.start_sums(d_value, kept, 1);
     engine.start_sums(d_key, d_scores, 0);
   }
   engine.finish<0>(d_key, d_value);
-  turn_back(p, d_key, work.row + row_of(0));
-  store_rows(p.d_key, work, d_key, p.scale * p.dropout.scale, p.scale * p.dropout.scale);
-  store_rows(p.d_value, work, d_value, p.dropout.scale, p.dropout.scale);
+  turn_back(p, d_key[0], work.row + row_of(0));
+  store_rows(p.d_key, work, d_key[0], p.scale * p.dropout.scale, p.scale * p.dropout.scale);
+  store_rows(p.d_value, work, d_value[0], p.dropout.scale, p.dropout.scale);
 }

@@ -50,36 +50,36 @@ extern "C" __global__ void __launch_bounds__(GROUPS * 128, BLOCKS) attention_que
     if (row_of(2 * half) < work.rows && lane_index() % 4 == 0) p.delta[first + row_of(2 * half)] = deltas[half];
   }
 
-  HeadSums d_query = {};
+  HeadSums d_query[1] = {};  // A second band is no faster here.
   for (int step = 0; step == 0 || step < work.steps(); ++step) {
-    Scores scores, d_probabilities;
+    Scores scores[1], d_probabilities[1];
     engine.acquire(step);
     engine.start_scores(scores, 0, 0);
     u32 keep = DROPOUT ? dropout.draw(p.dropout, work.position / 16 + threadIdx.x / 32, work.other_tile_at(step), lane_index()) : 0;
     if (DROPOUT) settle(keep);
     engine.finish<0>(scores, d_query);
     engine.release_before(step);
-    distances.apply(p, scores, work.head, work.position + row_of(0), work.other_position_at(step));
-    softmax.to_scores(scores, work.position, work.other_position_at(step), work.other_end());
+    distances.apply(p, scores[0], work.head, work.position + row_of(0), work.other_position_at(step));
+    softmax.to_scores(scores[0], work.position, work.other_position_at(step), work.other_end());
     engine.start_scores(d_probabilities, 1, 1);
 #pragma unroll
-    for (int i = 0; i < kTile / 2; ++i) scores[i] = softmax.probability(scores[i], statistics[i / 2 % 2].x, statistics[i / 2 % 2].y);
+    for (int i = 0; i < kTile / 2; ++i) scores[0][i] = softmax.probability(scores[0][i], statistics[i / 2 % 2].x, statistics[i / 2 % 2].y);
     engine.finish<0>(d_probabilities);
 
-    Weights d_scores;
+    Weights d_scores[1];
     const auto d_score = [&](int i) {
-      return scores[i] * ((!DROPOUT || AttentionDropout::keeps(keep, i) ? d_probabilities[i] : 0.f) - deltas[i / 2 % 2]);
+      return scores[0][i] * ((!DROPOUT || AttentionDropout::keeps(keep, i) ? d_probabilities[0][i] : 0.f) - deltas[i / 2 % 2]);
     };
 #pragma unroll
-    for (int pair = 0; pair < kTile / 4; ++pair) d_scores.set_pair(pair, d_score(2 * pair), d_score(2 * pair + 1));
+    for (int pair = 0; pair < kTile / 4; ++pair) d_scores[0].set_pair(pair, d_score(2 * pair), d_score(2 * pair + 1));
 #if BIAS
     d_biases.add(p, distances, work.position + row_of(0), work.other_position_at(step), d_score);
 #endif
     engine.start_sums(d_query, d_scores, 0);
   }
   engine.finish<0>(d_query);
-  turn_back(p, d_query, work.row + row_of(0));
-  store_rows(p.d_query, work, d_query, p.scale * p.dropout.scale, p.scale * p.dropout.scale);
+  turn_back(p, d_query[0], work.row + row_of(0));
+  store_rows(p.d_query, work, d_query[0], p.scale * p.dropout.scale, p.scale * p.dropout.scale);
 #if BIAS
   d_biases.store(p, work);
 #endif

@@ -83,16 +83,23 @@ struct Engine {
     }
   }
 
-  // Starts scores = owned tile `owned` times streamed tile `streamed`, transposed.
-  DEVICE void start_scores(Scores& scores, int owned, int streamed) const {
-    start_product<HEAD_SIZE>(scores, base() + (warp / 4 * kOwned + owned) * kTileBytes, streamed_tile(cursor.stage, streamed));
+  // After this, the warpgroup sees what it wrote to shared memory before `acquire`.
+  DEVICE void sync_since_acquire() const {
+    // Constant barrier numbers, or the block would reserve all sixteen.
+    if (threadIdx.x < 128) asm volatile("bar.sync 1, 128;" ::: "memory");
+    else asm volatile("bar.sync 2, 128;" ::: "memory");
+  }
+
+  // Starts scores = owned tile `owned` times streamed tile `streamed`, transposed. A warpgroup has one band.
+  DEVICE void start_scores(Scores (&scores)[1], int owned, int streamed) const {
+    start_product<HEAD_SIZE>(scores[0], base() + (warp / 4 * kOwned + owned) * kTileBytes, streamed_tile(cursor.stage, streamed));
   }
 
   // Starts sums += weights times streamed tile `streamed`.
-  DEVICE void start_sums(HeadSums& sums, Weights& weights, int streamed) const {
-    start_product(sums, weights.words, streamed_tile(cursor.stage, streamed));
+  DEVICE void start_sums(HeadSums (&sums)[1], Weights (&weights)[1], int streamed) const {
+    start_product(sums[0], weights[0].words, streamed_tile(cursor.stage, streamed));
   }
 
   template <int kPending, class... Results>
-  DEVICE void finish(Results&... results) const { finish_products<kPending>(results...); }
+  DEVICE void finish(Results&... results) const { finish_products<kPending>(results[0]...); }
 };

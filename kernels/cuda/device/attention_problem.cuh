@@ -59,10 +59,10 @@ DEVICE int2 reach_of(const Parameters& p, int position, int rows, int length) {
   return {max(position - p.window, 0) / kTile * kTile, position + min(rows + p.window, length - position)};
 }
 
-// A block of kGroups warpgroups owns rows of one head of one sequence, and streams past the other side's.
-template <int kGroups>
+// A block owns kTiles tiles of rows of one head of one sequence, and streams past the other side's.
+template <int kTiles>
 struct Work {
-  static constexpr int kBlocksPerTile = kPlanRows / (kGroups * kTile);
+  static constexpr int kBlocksPerTile = kPlanRows / (kTiles * kTile);
   int sequence, head;
   int position;  // in the sequence, of the block's first row
   int row;       // the same, in the packed tensor
@@ -74,13 +74,20 @@ struct Work {
     const int4 tile = p.tiles[index / p.heads];
     sequence = tile.x;
     head = index % p.heads;
-    position = tile.y + blockIdx.x % kBlocksPerTile * kGroups * kTile;
+    position = tile.y + blockIdx.x % kBlocksPerTile * kTiles * kTile;
     row = tile.z + position;
     rows = tile.w - position;
     other_row = p.other_offsets[sequence];
     other_rows = sequence < p.sequences ? p.other_offsets[sequence + 1] - other_row : 0;
-    const int2 reach = reach_of(p, position, kGroups * kTile, other_rows);
+    const int2 reach = reach_of(p, position, kTiles * kTile, other_rows);
     other_position = reach.x, other_row += reach.x, other_rows = reach.y - reach.x;
+  }
+
+  // The same from one of the later tiles on.
+  DEVICE Work band(int index) const {
+    Work later = *this;
+    later.position += index * kTile, later.row += index * kTile, later.rows -= index * kTile;
+    return later;
   }
 
   DEVICE int steps() const { return ceil_div(other_rows, kTile); }
@@ -203,8 +210,8 @@ DEVICE void store_row(Element* target, const HeadSums& sums, int half, float fac
   }
 }
 
-template <int kGroups>
-DEVICE void store_rows(const Heads& heads, const Work<kGroups>& work, const HeadSums& sums, float upper, float lower) {
+template <int kTiles>
+DEVICE void store_rows(const Heads& heads, const Work<kTiles>& work, const HeadSums& sums, float upper, float lower) {
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const int row = row_of(2 * half);
@@ -212,13 +219,10 @@ DEVICE void store_rows(const Heads& heads, const Work<kGroups>& work, const Head
   }
 }
 
-template <int kGroups>
-DEVICE void clear_rows(const Heads& heads, const Work<kGroups>& work) { store_rows(heads, work, HeadSums{}, 0.f, 0.f); }
-
-// Constant barrier numbers, or the block would reserve all sixteen.
-DEVICE void sync_warpgroup() {
-  if (threadIdx.x < 128) asm volatile("bar.sync 1, 128;" ::: "memory");
-  else asm volatile("bar.sync 2, 128;" ::: "memory");
+template <int kBands = 1, int kTiles>
+DEVICE void clear_rows(const Heads& heads, const Work<kTiles>& work) {
+#pragma unroll
+  for (int band = 0; band < kBands; ++band) store_rows(heads, work.band(band), HeadSums{}, 0.f, 0.f);
 }
 
 // Has `word` computed by now, under the product in flight, and not where it is first used.

@@ -19,6 +19,14 @@ struct SharedTile {
   DEVICE Element* at(int row, int column) { return data + row * kPitch + column; }
   DEVICE const Element* at(int row, int column) const { return data + row * kPitch + column; }
 
+  // Of a lane's own element, moved so far down and along. Hiding the first from the compiler has it keep that in
+  // one register and the moves in the instructions, where it would compute every address anew.
+  DEVICE u32 address_of(int own_row, int own_column, int down, int along) const {
+    u32 own = shared_address(at(own_row, own_column));
+    asm("" : "+r"(own));
+    return own + (down * kPitch + along) * u32(sizeof(Element));
+  }
+
   // Starts copying from `source`, of which `rows` x `columns` exist. The rest becomes zero.
   template <int kThreads>
   DEVICE void fetch(const Element* source, i64 stride, int rows, int columns) {
@@ -33,7 +41,7 @@ struct SharedTile {
 #pragma unroll
         for (int i = 0; i < kChunk; i += 16 / sizeof(Element))
           asm volatile("{.reg .pred absent; setp.le.s32 absent, %2, %3; cp.async.cg.shared.global [%0], [%1], 16, absent;}"
-                       ::"r"(shared_address(at(row + down, column + i))), "l"(from + i), "r"(rows), "r"(down) : "memory");
+                       ::"r"(address_of(row, column, down, i)), "l"(from + i), "r"(rows), "r"(down) : "memory");
       } else {
         store_whole_chunk(at(row + down, column), load_chunk(from, down < rows ? columns - column : 0));
       }
@@ -48,9 +56,8 @@ struct SharedTile {
   template <bool kDepthMajor, bool kForA>
   DEVICE void load_matrices(u32 (&pairs)[4], int line, int depth) const {
     const int low = lane_index() / 8 % 2 * 8, high = lane_index() / 16 * 8, row = lane_index() % 8;
-    line += (kForA ? low : high) + (kDepthMajor ? row : 0);
-    depth += (kForA ? high : low) + (kDepthMajor ? 0 : row);
-    const u32 address = shared_address(of_line<kDepthMajor>(line, depth));
+    const int own_line = (kForA ? low : high) + (kDepthMajor ? row : 0), own_depth = (kForA ? high : low) + (kDepthMajor ? 0 : row);
+    const u32 address = kDepthMajor ? address_of(own_line, own_depth, line, depth) : address_of(own_depth, own_line, depth, line);
     if constexpr (kDepthMajor)
       asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                    : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3]) : "r"(address) : "memory");
@@ -81,15 +88,16 @@ DEVICE void add_outer_product(float (&sums)[kCount], float upper, float lower, c
 }
 
 // One warp's sums (16 * kBands x 2 * kCount) += the lines of `a` from `a_line` times those of `b` from `b_line`.
-// `meanwhile()` runs once, when the products have begun.
+// `meanwhile()` runs once, when the products have begun. The bands start `band_stride` lines apart.
 template <int kDepth, bool kADepthMajor, bool kBDepthMajor, int kBands, int kCount, class TileA, class TileB, class Meanwhile>
-DEVICE void multiply_tiles(float (&sums)[kBands][kCount], const TileA& a, int a_line, const TileB& b, int b_line, Meanwhile meanwhile) {
+DEVICE void multiply_tiles(float (&sums)[kBands][kCount], const TileA& a, int a_line, const TileB& b, int b_line, Meanwhile meanwhile,
+                           int band_stride = 16) {
   if constexpr (kHalfPrecision) {
 #pragma unroll
     for (int depth = 0; depth < kDepth; depth += 16) {
       u32 left[kBands][4], right[4];
 #pragma unroll
-      for (int band = 0; band < kBands; ++band) a.template load_matrices<kADepthMajor, true>(left[band], a_line + 16 * band, depth);
+      for (int band = 0; band < kBands; ++band) a.template load_matrices<kADepthMajor, true>(left[band], a_line + band_stride * band, depth);
 #pragma unroll
       for (int i = 0; i < kCount; i += 8) {
         b.template load_matrices<kBDepthMajor, false>(right, b_line + 2 * i, depth);
@@ -106,7 +114,7 @@ DEVICE void multiply_tiles(float (&sums)[kBands][kCount], const TileA& a, int a_
     for (int depth = 0; depth < kDepth; ++depth) {
 #pragma unroll
       for (int band = 0; band < kBands; ++band) {
-        const int line = a_line + 16 * band + lane_index() / 4;
+        const int line = a_line + band_stride * band + lane_index() / 4;
         add_outer_product<kBDepthMajor>(part[band], widen(*a.template of_line<kADepthMajor>(line, depth)),
                                         widen(*a.template of_line<kADepthMajor>(line + 8, depth)), b, b_line, depth);
       }
