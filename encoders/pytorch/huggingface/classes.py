@@ -17,13 +17,13 @@ from bert_parity.encoders.pytorch.huggingface import heads, stock
 from bert_parity.encoders.pytorch.huggingface.families import FAMILIES
 from bert_parity.encoders.pytorch.huggingface.layers import FusedEncoder, FusedLayer
 from bert_parity.encoders.pytorch.huggingface.model import run_model
+from bert_parity.encoders.pytorch.huggingface.walks import QuickWalks
 
 FUSED: dict[type, type] = {}
 """By stock class."""
 
 
-def _define(role: str, bases: tuple[type, ...], **attributes: Any) -> None:
-    original = bases[-1]
+def _define(role: str, original: type, bases: tuple[type, ...], **attributes: Any) -> None:
     FUSED[original] = type(original.__name__, bases, {"stock_class": original, **attributes})
     stock.ROLES[FUSED[original]] = role
 
@@ -61,15 +61,18 @@ def _define_model(role: str, original: Any, run: Callable[..., Any], **attribute
     parameters = list(signature.parameters.values())[1:]
     names = tuple(each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD)
     attributes |= {"__module__": original.__module__, "__doc__": original.__doc__, "__reduce_ex__": _reduce}
-    _define(role, (original,), forward=forward, argument_names=names, **attributes)
+    # The walks come after `transformers`' own methods, and take the place of PyTorch's alone.
+    _define(role, original, (original, QuickWalks), forward=forward, argument_names=names, **attributes)
 
 
 for _family in FAMILIES:
     _ours = {"__module__": __package__, "family": _family}
-    _define("Layer", (FusedLayer, _family.stock_class(_family.layer_class)), **_ours)
+    _layer = _family.stock_class(_family.layer_class)
+    _define("Layer", _layer, (FusedLayer, _layer), **_ours)
     _options: dict[str, Any] = {}
     if _family.has_berts_encoder:
-        _define("Encoder", (FusedEncoder, _family.stock_class("Encoder")), **_ours)
+        _encoder = _family.stock_class("Encoder")
+        _define("Encoder", _encoder, (FusedEncoder, _encoder), **_ours)
     else:
         _options = {"family": _family, "compute_dtype": None, "compute_padding": None}
     _define_model("Model", _family.stock_class("Model"), run_model, unknown_head=None, **_options)

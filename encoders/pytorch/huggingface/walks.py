@@ -20,7 +20,7 @@ class QuickWalks(nn.Module):
         if torch.compiler.is_compiling():
             yield from super().named_modules(memo, prefix, remove_duplicate)
             return
-        memo, usual = set() if memo is None else memo, nn.Module.named_modules
+        memo, usual = set() if memo is None else memo, (nn.Module.named_modules, QuickWalks.named_modules)
         pending: list[tuple[str, Iterator[tuple[str, Any]]]] = [("", iter([(prefix, self)]))]
         while pending:
             parent, children = pending[-1]
@@ -28,7 +28,7 @@ class QuickWalks(nn.Module):
                 if module is None or module in memo:
                     continue
                 path = f"{parent}.{name}" if parent else name
-                if module is not self and type(module).named_modules is not usual:
+                if module is not self and type(module).named_modules not in usual:
                     yield from module.named_modules(memo, path, remove_duplicate)
                     continue
                 if remove_duplicate:
@@ -39,6 +39,20 @@ class QuickWalks(nn.Module):
                     break
             else:
                 pending.pop()
+
+    def named_parameters(
+        self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, nn.Parameter]]:
+        """PyTorch's, but it tells parameters apart by `id`, since a tensor's hash is a Python call."""
+        if torch.compiler.is_compiling() or not (recurse and remove_duplicate):
+            yield from super().named_parameters(prefix, recurse, remove_duplicate)
+            return
+        seen: dict[int, nn.Parameter] = {}
+        for path, module in self.named_modules(prefix=prefix):
+            for name, parameter in module._parameters.items():
+                if parameter is not None and id(parameter) not in seen:
+                    seen[id(parameter)] = parameter
+                    yield f"{path}.{name}" if path else name, parameter
 
     def train(self, mode: bool = True) -> Any:
         """Nothing is set if all the modules are in that mode, and none has a `train` of its own."""

@@ -124,15 +124,20 @@ def test_modules_are_walked_and_switched_as_stock_s(twins):
 
     def modes(model):
         return [
-            [(name, module.training) for name, module in part.named_modules(remove_duplicate=once)]
+            (
+                [(name, module.training) for name, module in part.named_modules(remove_duplicate=once)],
+                [name for name, _ in part.named_parameters(prefix, recurse, once)],
+            )
             for part in (model, model.encoder)
             for once in (True, False)
+            for prefix, recurse in (("", True), ("outer", True), ("", False))
         ]
 
     models = twins()
     for change in (
         lambda layers: None,
         lambda layers: layers[1].output.dropout.train(),
+        lambda layers: setattr(layers[1].output.dense, "bias", layers[0].output.dense.bias),
         lambda layers: layers.extend([layers[0], None]),
         lambda layers: setattr(layers[0].output, "dropout", Stubborn().train()),
     ):
