@@ -7,7 +7,6 @@ or static), so a new op is one subclass here and nothing on either side.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import Any, ClassVar, NamedTuple
 
@@ -20,6 +19,7 @@ from bert_parity.kernels.core.buffer import FLOAT_DTYPES, Buffer
 from bert_parity.kernels.core.dropout import Dropout
 from bert_parity.kernels.core.float8 import FLOAT8
 from bert_parity.kernels.core.sequences import Sequences
+from bert_parity.kernels.core.views import as_matrix
 
 Tensor = Any
 """A tensor of whichever framework the bridge serves."""
@@ -214,10 +214,7 @@ def as_rows(ctx: Context, name: str, buffer: Buffer, dtype: str) -> Buffer:
     """`as_float`, with all dimensions but the last merged."""
     if not buffer.shape:
         raise ValueError(f"{name} is a scalar, expected [..., features]")
-    buffer = as_float(ctx, name, buffer, dtype)
-    return (
-        buffer if len(buffer.shape) == 2 else buffer.reshape(math.prod(buffer.shape[:-1]), buffer.shape[-1])
-    )
+    return as_matrix(as_float(ctx, name, buffer, dtype))
 
 
 def gradient_for(ctx: Context, gradient: Buffer, shape: tuple[int, ...], dtype: str | None) -> Buffer | None:

@@ -9,12 +9,13 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
-from torch._C._dynamo.guards import TensorGuards
+from torch._C._dynamo.guards import TensorGuards, _empty_strided_cuda  # type: ignore[attr-defined]
 
 from bert_parity.encoders.core.operation import Parts
 from bert_parity.encoders.core.parameters import ParameterGroup, find_group
 from bert_parity.kernels.context import Context
 from bert_parity.kernels.core.buffer import NUMPY_DTYPES, Buffer
+from bert_parity.kernels.core.views import contiguous_strides
 
 DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in NUMPY_DTYPES}
 
@@ -97,11 +98,19 @@ def tensors_in(found: Parts) -> list[torch.Tensor | None]:
 def tensor_of(buffer: Buffer) -> torch.Tensor:
     """The tensor behind a buffer that an operation allocated, or behind some of its rows."""
     tensor = buffer.owner
-    if tensor.shape != buffer.shape and tensor.numel() != buffer.size:
+    if tensor.shape == buffer.shape:
+        return tensor
+    if tensor.numel() != buffer.size:
         first = (buffer.pointer - tensor.data_ptr()) // buffer.itemsize
         return tensor.as_strided(buffer.shape, tensor.stride(), first)
     # In place, because autograd forbids writing to a view that a custom function returned.
-    return tensor if tensor.shape == buffer.shape else tensor.resize_(buffer.shape)
+    return tensor.resize_(buffer.shape)
+
+
+@functools.lru_cache(maxsize=4096)
+def _sizes_and_strides(shape: tuple[int, ...]) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """As plain integers. A size that comes from a config may be NumPy's."""
+    return tuple(map(int, shape)), tuple(map(int, contiguous_strides(shape)))
 
 
 @functools.cache
@@ -109,7 +118,11 @@ def _allocator(device: int | None) -> Any:
     place = torch.device("cpu") if device is None else torch.device("cuda", device)
 
     def allocate(shape: tuple[int, ...], dtype: str) -> Buffer:
-        tensor = torch.empty(shape, dtype=DTYPES[dtype], device=place)
+        if device is not None and device == torch._C._cuda_getDevice():
+            # What compiled code calls. It skips the dispatcher, which is most of `torch.empty`'s time.
+            tensor = _empty_strided_cuda(*_sizes_and_strides(shape), DTYPES[dtype])
+        else:
+            tensor = torch.empty(shape, dtype=DTYPES[dtype], device=place)
         return Buffer(tensor.data_ptr(), shape, dtype, tensor, device)
 
     return allocate

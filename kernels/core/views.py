@@ -2,23 +2,31 @@
 
 from __future__ import annotations
 
+import functools
 import math
 
 from bert_parity.kernels.core.buffer import Buffer
 
 
-def _contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+@functools.lru_cache(maxsize=4096)
+def contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 def strides_of(buffer: Buffer) -> tuple[int, ...]:
-    return _contiguous_strides(buffer.shape) if buffer.strides is None else buffer.strides
+    return contiguous_strides(buffer.shape) if buffer.strides is None else buffer.strides
 
 
 def _view(buffer: Buffer, shape: tuple[int, ...], strides: tuple[int, ...], offset: int = 0) -> Buffer:
     pointer = buffer.pointer + offset * buffer.itemsize
-    kept = None if strides == _contiguous_strides(shape) else strides
+    kept = None if strides == contiguous_strides(shape) else strides
     return Buffer(pointer, shape, buffer.dtype, buffer.owner, buffer.device, kept)
+
+
+def as_matrix(buffer: Buffer) -> Buffer:
+    """A contiguous buffer with all dimensions but the last merged."""
+    shape = buffer.shape
+    return buffer if len(shape) == 2 else buffer.reshape(math.prod(shape[:-1]), shape[-1])
 
 
 def permute(buffer: Buffer, *axes: int) -> Buffer:

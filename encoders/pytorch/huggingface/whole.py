@@ -46,14 +46,13 @@ def _token_batch(arguments: dict[str, Any], device: torch.device) -> TokenBatch 
     if type(ids) is not torch.Tensor or ids.ndim != 2 or arguments.get("inputs_embeds") is not None:
         return None
     shape = ids.shape
-    if 0 in shape or any(
-        x is not None and (type(x) is not torch.Tensor or x.device != device) for x in batch
-    ):
-        return None
-    for x in batch[:3]:
-        if x is not None and (x.dtype not in _ID_DTYPES or x.shape not in (shape, (1, shape[1]))):
+    for x in batch:
+        if x is not None and (type(x) is not torch.Tensor or x.device != device):
             return None
-    return batch if mask is None or mask.shape == shape else None
+    for x in batch[:3]:
+        if x is not None and (x.dtype not in _ID_DTYPES or (x.shape != shape and x.shape != (1, shape[1]))):
+            return None
+    return batch if 0 not in shape and (mask is None or mask.shape == shape) else None
 
 
 def _has_stock_defaults(whole: WholeModel, memory: Memory) -> bool:

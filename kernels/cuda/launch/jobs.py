@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Sequence
 from ctypes import Structure
 from typing import NamedTuple
@@ -11,7 +10,7 @@ from bert_parity.kernels.cuda.launch.runtime import Kernel, Queue
 from bert_parity.kernels.cuda.launch.structs import INT, StructType, struct
 
 _MOST = 12
-_PAST_THE_GRID = 2**31 - 1
+_NO_JOBS = (INT * _MOST)(*[2**31 - 1] * _MOST)  # Each starts past the grid.
 
 
 class Job(NamedTuple):
@@ -26,7 +25,9 @@ def jobs_struct(job: StructType) -> StructType:
 def launch_jobs(queue: Queue, kernel: Kernel, layout: StructType, jobs: Sequence[Job]) -> None:
     """`layout` is the kernel's `jobs_struct`."""
     for first in range(0, len(jobs), _MOST):
-        counts, parameters = zip(*jobs[first : first + _MOST], strict=True)
-        *starts, blocks = itertools.accumulate(counts, initial=0)
-        unused = (_PAST_THE_GRID,) * (_MOST - len(starts))
-        queue.launch(kernel, blocks, layout(first_blocks=(*starts, *unused), jobs=parameters))
+        packed, blocks = layout(_NO_JOBS), 0
+        starts, slots = packed.first_blocks, packed.jobs
+        for at, job in enumerate(jobs[first : first + _MOST]):
+            starts[at], slots[at] = blocks, job.parameters
+            blocks += job.blocks
+        queue.launch(kernel, blocks, packed)
