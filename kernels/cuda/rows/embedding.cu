@@ -89,51 +89,80 @@ extern "C" __global__ void __launch_bounds__(kThreads) embed(const __grid_consta
 struct SumParameters {
   const Element* x;
   const int* ids;
-  float* partials;  // [rows, width], of which only the leaders' rows are written
+  float* partials;  // [rows, width in whole chunks], of which only the leaders' rows are written
   int* leaders;     // [rows]: a leader's id, and -1 for any other row
   void* out;
   i64 id_stride;
   int rows, width, count, out_dtype;
   int skipped;      // -1: none
+
+  DEVICE float* partial(i64 row, int column) const { return partials + row * (ceil_div(width, kChunk) * kChunk) + column; }
 };
 
-// A warp adds the rows of `source` in [first, end) whose id is `id`, and calls store(column, sum) for each column.
-template <class Source, class Store>
-DEVICE void sum_matches(const Source* source, int width, const int* ids, i64 id_stride, int first, int end, int id, Store store) {
-  constexpr int kColumns = 32, kAhead = 4;  // of a lane
-  for (int left = 0; left < width; left += 32 * kColumns) {
-    const int column = left + lane_index();
-    float sums[kColumns] = {};
+constexpr int kLaneChunks = 4, kWarpColumns = 32 * kChunk * kLaneChunks;
+
+// A chunk of partial sums, or zeros unless `remaining` is positive.
+DEVICE Floats load_floats(const float* source, int remaining) {
+  Floats x = {};
+#pragma unroll
+  for (int i = 0; i < kChunk; i += 4)
+    asm volatile("{.reg .pred p; setp.gt.s32 p, %5, 0; @p ld.global.v4.f32 {%0, %1, %2, %3}, [%4];}"
+                 : "+f"(x[i]), "+f"(x[i + 1]), "+f"(x[i + 2]), "+f"(x[i + 3]) : "l"(source + i), "r"(remaining));
+  return x;
+}
+
+DEVICE Floats widen(const Floats& x) { return x; }
+
+DEVICE void store_floats(float* target, const Floats& x) {
+#pragma unroll
+  for (int i = 0; i < kChunk; i += 4) reinterpret_cast<float4*>(target)[i / 4] = {x[i], x[i + 1], x[i + 2], x[i + 3]};
+}
+
+// A warp adds the rows in [first, end) whose id is `id`, in order. load(row, column, remaining) gives a chunk,
+// and store(column, sums) takes one. Each sum waits for its rows in turn, so kTogether of them are loaded at once.
+template <int kTogether, class Load, class Store>
+DEVICE void sum_matches(int width, const int* ids, i64 id_stride, int first, int end, int id, Load load, Store store) {
+  constexpr int kAhead = 8;
+  for (int left = lane_index() * kChunk; left - lane_index() * kChunk < width; left += kWarpColumns) {
+    Floats sums[kLaneChunks] = {};
+    const auto add_rows = [&](int top, u32 matches) {
+#pragma unroll 1
+      while (matches) {
+        decltype(load(0, 0, 0)) chunks[kTogether][kLaneChunks];
+#pragma unroll
+        for (int i = 0; i < kTogether; ++i, matches &= matches - 1) {
+#pragma unroll
+          for (int j = 0, column = left; j < kLaneChunks; ++j, column += 32 * kChunk)
+            chunks[i][j] = load(top + __ffs(matches) - 1, column, matches ? width - column : 0);
+        }
+#pragma unroll
+        for (int i = 0; i < kTogether * kLaneChunks; ++i) {
+          const Floats values = widen(chunks[i / kLaneChunks][i % kLaneChunks]);
+#pragma unroll
+          for (int e = 0; e < kChunk; ++e) sums[i % kLaneChunks][e] += values[e];
+        }
+      }
+    };
     for (int top = first; top < end; top += 32 * kAhead) {
-      u32 matches[kAhead];
+      u32 own = 0;  // bit i: this lane's row of the i-th 32
 #pragma unroll
       for (int i = 0; i < kAhead; ++i) {
         const int row = top + 32 * i + lane_index();
-        matches[i] = __ballot_sync(kAllLanes, row < end && ids[row * id_stride] == id);
+        own |= (ids[min(row, end - 1) * id_stride] == id && row < end) << i;
       }
-#pragma unroll
-      for (int i = 0; i < kAhead; ++i) {
 #pragma unroll 1
-        for (u32 rest = matches[i]; rest; rest &= rest - 1) {
-          const Source* row = source + i64(top + 32 * i + __ffs(rest) - 1) * width + column;
-          Source values[kColumns];
-#pragma unroll
-          for (int j = 0; j < kColumns; ++j) values[j] = column + 32 * j < width ? row[32 * j] : Source(0);
-#pragma unroll
-          for (int j = 0; j < kColumns; ++j) {
-            if constexpr (sizeof(Source) == 4) sums[j] += values[j];
-            else sums[j] += widen(values[j]);
-          }
-        }
+      for (u32 runs = __reduce_or_sync(kAllLanes, own); runs; runs &= runs - 1) {
+        const int i = __ffs(runs) - 1;
+        add_rows(top + 32 * i, __ballot_sync(kAllLanes, own >> i & 1));
       }
     }
 #pragma unroll
-    for (int j = 0; j < kColumns; ++j)
-      if (column + 32 * j < width) store(column + 32 * j, sums[j]);
+    for (int j = 0, column = left; j < kLaneChunks; ++j, column += 32 * kChunk)
+      if (column < width) store(column, sums[j]);
   }
 }
 
-extern "C" __global__ void __launch_bounds__(kThreads) sum_groups(const __grid_constant__ SumParameters p) {
+extern "C" __global__ void __launch_bounds__(kThreads, 4) sum_groups(const __grid_constant__ SumParameters p) {
   await_earlier_kernels();
   if (own_row() >= p.rows) return;
   const int row = own_row(), id = p.ids[row * p.id_stride], first = row / kGroupRows * kGroupRows;
@@ -142,14 +171,24 @@ extern "C" __global__ void __launch_bounds__(kThreads) sum_groups(const __grid_c
   follows = __any_sync(kAllLanes, follows);
   if (lane_index() == 0) p.leaders[row] = follows ? -1 : id;
   if (follows) return;
-  sum_matches(p.x, p.width, p.ids, p.id_stride, row, min(first + kGroupRows, p.rows), id,
-              [&](int column, float sum) { p.partials[i64(row) * p.width + column] = sum; });
+  sum_matches<kHalfPrecision ? 4 : 2>(
+      p.width, p.ids, p.id_stride, row, min(first + kGroupRows, p.rows), id,
+      [&](i64 source, int column, int remaining) { return load_chunk(p.x + source * p.width + column, remaining); },
+      [&](int column, const Floats& sums) { store_floats(p.partial(row, column), sums); });
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads) sum_leaders(const __grid_constant__ SumParameters p) {
   await_earlier_kernels();
   const i64 id = own_row();
   if (id >= p.count) return;
-  sum_matches(p.partials, p.width, p.leaders, 1, 0, p.rows, id,
-              [&](int column, float sum) { store_any(p.out, id * p.width + column, p.out_dtype, sum); });
+  const auto store = [&](int column, const Floats& sums) {
+    const i64 at = id * p.width + column;
+    if (kAligned && p.out_dtype == kFloat32) return store_floats(static_cast<float*>(p.out) + at, sums);
+    if (kAligned && p.out_dtype == DTYPE) return store_whole_chunk(static_cast<Element*>(p.out) + at, narrow(sums));
+#pragma unroll
+    for (int i = 0; i < kChunk; ++i)
+      if (column + i < p.width) store_any(p.out, at + i, p.out_dtype, sums[i]);
+  };
+  sum_matches<2>(p.width, p.leaders, 1, 0, p.rows, id,
+                 [&](int row, int column, int remaining) { return load_floats(p.partial(row, column), remaining); }, store);
 }

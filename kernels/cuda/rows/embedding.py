@@ -81,7 +81,7 @@ def embed(queue: Queue, lookups: Buffer, tables: tuple[Buffer | None, ...], *, o
 
 def sum_by_id(queue: Queue, x: Buffer, ids: Buffer, skipped: int | None, *, out: Buffer) -> None:
     (rows, width), count = x.shape, out.shape[0]
-    partials, leaders = queue.empty(x.shape, "float32"), queue.empty((rows,), "int32")
+    partials, leaders = queue.empty((rows, width + -width % CHUNK), "float32"), queue.empty((rows,), "int32")
     parameters = _SUM(
         x=x.pointer,
         ids=ids.pointer,
