@@ -9,16 +9,18 @@ from collections.abc import Callable, Mapping
 import numpy as np
 import torch
 
-from benchmarks.case import FLOAT8, OURS, Case, Goal
+from benchmarks.case import FLOAT8, FLOOR, OURS, Case, Goal
 from benchmarks.everyday.race import ROUNDS, Contender, Race
 from benchmarks.pretraining_batches import LARGE, padded_batch, wikipedia_batch
 from benchmarks.pretraining_peer import UNPADDED, UnpaddedPreTraining, with_joined_projections
 from benchmarks.workloads import BATCH, LENGTH
 from bert_parity.encoders.pretraining.batch import PaddedBatch
 from bert_parity.encoders.pytorch import BertEncoder, BertForPreTraining, Lamb
+from bert_parity.kernels.core.sequences import bucket
 from bert_parity.parity.verdict.allowance import OVERALL_FACTOR
 
 AUTOCAST = f"{UNPADDED}, float32 residuals"
+PRODUCTS, FLOAT8_PRODUCTS = f"{FLOOR}: cuBLAS products", f"{FLOOR}: cuBLAS products in FP8"
 RECORD_BATCH = 224  # About 57,000 tokens, as in MLPerf's fastest run on an H100.
 STEPS, WARM_UP = 6, 3
 _COARSER = {OURS: 1, FLOAT8: 16}  # E4M3 has four bits fewer than bfloat16.
@@ -33,6 +35,29 @@ def training_step(model: BertForPreTraining) -> Callable[[PaddedBatch], torch.Te
         optimizer.step()
         optimizer.zero_grad()
         return optimizer.grad_norm
+
+    return step
+
+
+def _bare_products(dtype: torch.dtype) -> Callable[[PaddedBatch], torch.Tensor]:
+    """Only the layers' products, forward and backward, on operands that lie ready in the best layout."""
+    width, wide = LARGE.hidden_size, LARGE.intermediate_size
+    numbers, one = torch.randn(BATCH * LENGTH * wide, device="cuda").to(dtype), torch.ones((), device="cuda")
+
+    def multiply(rows: int, columns: int, depth: int) -> torch.Tensor:
+        a, b = numbers[: rows * depth].view(rows, depth), numbers[-columns * depth :].view(columns, depth).T
+        if dtype == torch.bfloat16:
+            return a @ b
+        return torch._scaled_mm(a, b, one, one, out_dtype=torch.bfloat16, use_fast_accum=True)
+
+    def step(batch: PaddedBatch) -> torch.Tensor:
+        tokens = bucket(int(batch.mask.sum()))
+        dense_layers = (width, 3 * width), (width, width), (width, wide), (wide, width)
+        for inputs, outputs in dense_layers * LARGE.num_hidden_layers:
+            multiply(tokens, outputs, inputs)
+            multiply(tokens, inputs, outputs)
+            d_weight = multiply(outputs, inputs, tokens)
+        return d_weight
 
     return step
 
@@ -69,6 +94,7 @@ def training_cases() -> list[Case]:
     _verify(model, peers[UNPADDED])
     steps = {OURS: training_step(model), FLOAT8: training_step(in_float8)}
     steps |= {name: peer.step for name, peer in peers.items()}
+    steps |= {PRODUCTS: _bare_products(torch.bfloat16), FLOAT8_PRODUCTS: _bare_products(torch.float8_e4m3fn)}
     race = Race({name: Contender(step, wikipedia_batch) for name, step in steps.items()}, STEPS, WARM_UP)
     torch.cuda.empty_cache()
 
@@ -87,6 +113,10 @@ def training_cases() -> list[Case]:
         Goal("MLPerf's step in FP8", 2.0, FLOAT8),
         Goal("MLPerf's step in bfloat16, against plain autocast", None, OURS, (AUTOCAST,)),
         Goal("MLPerf's step in FP8, against plain autocast", None, FLOAT8, (AUTOCAST,)),
+        Goal("MLPerf's step in bfloat16, share that its products alone would take", None, OURS, (PRODUCTS,)),
+        Goal(
+            "MLPerf's step in FP8, share that its products alone would take", None, FLOAT8, (FLOAT8_PRODUCTS,)
+        ),
     ]
     timed = {name: functools.partial(race.samples, name) for name in race.contenders}
     record = [Goal("MLPerf's step in FP8, real tokens a second", ours=FLOAT8, least=300_000)]
