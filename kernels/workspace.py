@@ -9,6 +9,8 @@ from contextlib import contextmanager
 
 from bert_parity.kernels.context import Context
 from bert_parity.kernels.core.buffer import Buffer
+from bert_parity.kernels.core.indices import TOKEN_COUNTS
+from bert_parity.kernels.cuda.launch.readback import Readback
 
 MOST_WORKSPACES = 4
 MOST_BYTES = 2**28
@@ -24,14 +26,20 @@ def rounded_block(ctx: Context, size: int) -> Buffer:
 class Workspace:
     """One block of the framework's memory, for the passes on one stream, which use it in turn."""
 
-    def __init__(self) -> None:
+    def __init__(self, device: int) -> None:
+        self._device = device
         self._block: Buffer | None = None
         self._lock = threading.Lock()
 
     @staticmethod
     def of(ctx: Context) -> Workspace:
         assert ctx.queue is not None
-        return _workspace(ctx.empty, ctx.device, ctx.queue.stream)
+        return _workspace(ctx.empty, ctx.queue.device, ctx.queue.stream)
+
+    @functools.cached_property
+    def counts(self) -> Readback:
+        """For those of a `MaskIndex`. It is lent with the block."""
+        return Readback(self._device, TOKEN_COUNTS)
 
     @contextmanager
     def lend(self, ctx: Context, size: int) -> Iterator[Buffer]:
@@ -49,5 +57,5 @@ class Workspace:
 
 
 @functools.lru_cache(maxsize=MOST_WORKSPACES)
-def _workspace(*stream: Hashable) -> Workspace:
-    return Workspace()
+def _workspace(allocator: Hashable, device: int, stream: int) -> Workspace:
+    return Workspace(device)

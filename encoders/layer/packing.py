@@ -22,6 +22,7 @@ from bert_parity.encoders.core.operation import (
 )
 from bert_parity.kernels import ops
 from bert_parity.kernels.core.buffer import FLOAT_DTYPES, Buffer
+from bert_parity.kernels.core.indices import Counts
 from bert_parity.kernels.core.sequences import Sequences
 from bert_parity.kernels.ops.checks import require_device
 
@@ -59,9 +60,18 @@ def key_mask(mask: Buffer, batch: tuple[int, ...] | None = None) -> Buffer:
     return Buffer(mask.pointer, (shape[0], shape[-1]), mask.dtype, mask.owner, mask.device, strides)
 
 
-def count_tokens(counts: np.ndarray, size: int, dtype: str, either: bool) -> int:
+def mask_of_batch(mask: Buffer, padded: Buffer | None) -> Buffer:
+    """`key_mask`, checked against the [B, S, H] batch if that is given."""
+    if padded is not None and len(padded.shape) != 3:
+        raise ValueError(f"hidden_states has shape {list(padded.shape)}, expected [batch, length, hidden]")
+    if padded is not None and padded.device != mask.device:
+        raise ValueError("attention_mask and hidden_states are on different devices; move them together")
+    return key_mask(mask, None if padded is None else padded.shape[:2])
+
+
+def count_tokens(counts: Counts, size: int, dtype: str, either: bool) -> int:
     """The number of tokens kept, if the mask's meaning is clear."""
-    kept, ones, hidden, others = counts.tolist()
+    kept, ones, hidden, others, *_ = counts
     if not (either and is_float(dtype)):
         if hidden or others:
             raise ValueError(
@@ -92,17 +102,10 @@ class IndexMask(Operation):
     differentiable = 0
 
     def forward(self, call: Call, inputs: Buffers) -> Sequence[Buffer]:
-        mask, padded = inputs
-        if padded is not None and len(padded.shape) != 3:
-            raise ValueError(
-                f"hidden_states has shape {list(padded.shape)}, expected [batch, length, hidden]"
-            )
-        if padded is not None and padded.device != mask.device:
-            raise ValueError("attention_mask and hidden_states are on different devices; move them together")
-        mask = key_mask(mask, padded and padded.shape[:2])
+        mask = mask_of_batch(*inputs)
         index = ops.index_mask(call.ctx, mask, additive=None)
         if mask.device is None:  # free on the host, where compiled graphs are therefore checked too
-            count_tokens(index.counts.array(), mask.size, mask.dtype, self.either)
+            count_tokens(Counts(*index.counts.array().tolist()), mask.size, mask.dtype, self.either)
         return index.offsets, index.to_packed, index.to_padded.reshape(*mask.shape), index.counts
 
     def layouts(self, inputs: Sequence[Any], save: bool) -> Sequence[Layout]:
@@ -120,14 +123,12 @@ def index_mask(bridge: Bridge, mask: Tensor, padded: Tensor | None, either: bool
         counted = None if is_float(dtype) else bridge.counted_tokens(mask)
         rows = counted[0] if counted and counted[0] < to_packed.shape[0] else None
         return Packing(offsets, to_packed, to_padded, rows)
-    return Packing(offsets, to_packed, to_padded, count_tokens(on_host, to_packed.shape[0], dtype, either))
+    tokens = count_tokens(Counts(*on_host.tolist()), to_packed.shape[0], dtype, either)
+    return Packing(offsets, to_packed, to_padded, tokens)
 
 
 def gather(call: Call, x: Buffer, index: Buffer, shape: tuple[int, ...]) -> Buffer:
-    if x.dtype == "int32":  # The lookups of token ids.
-        rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
-    else:
-        rows = as_rows(call.ctx, "the input", x, x.dtype)
+    rows = as_rows(call.ctx, "the input", x, x.dtype)
     gathered = ops.gather_rows(call.ctx, rows, index.reshape(index.size), math.prod(shape))
     return gathered.reshape(*shape, x.shape[-1])
 

@@ -16,8 +16,9 @@ from bert_parity.encoders.core.operation import (
 )
 from bert_parity.encoders.layer.packing import planned
 from bert_parity.kernels import ops
+from bert_parity.kernels.context import Context
 from bert_parity.kernels.core.buffer import Buffer
-from bert_parity.kernels.core.indices import TokenIds
+from bert_parity.kernels.core.indices import LOOKUP_WIDTH, MaskIndex, TokenIds
 from bert_parity.kernels.core.views import broadcast, permute, select
 
 _DROPOUT_SITE = 2**31  # Far from every layer's.
@@ -27,7 +28,7 @@ _DROPOUT_SITE = 2**31  # Far from every layer's.
 class IndexTokens(Operation):
     """(word ids, token type ids, position ids, mask) -> lookups, offsets, to_packed, to_padded, counts.
 
-    All but the first may be None. The fields are those of `TokenIds`.
+    All but the first may be None. The fields are those of `TokenIds`. The lookups are packed, in B * S rows.
     """
 
     word_rows: int
@@ -38,16 +39,23 @@ class IndexTokens(Operation):
     results = 5
     differentiable = 0
 
-    def forward(self, call: Call, inputs: Buffers) -> Sequence[Buffer]:
-        words, *others, mask = inputs
-        types, positions = (
+    def _ids(self, words: Buffer, *others: Buffer | None) -> TokenIds:
+        types, positions = [
             x if not x or x.shape == words.shape else broadcast(x, words.shape) for x in others
-        )
+        ]
         rows = self.word_rows, self.type_rows, self.position_rows
-        index, lookups = ops.index_tokens(
-            call.ctx, TokenIds(words, types, positions, rows, self.count_after), mask
-        )
-        return lookups, index.offsets, index.to_packed, index.to_padded.reshape(*words.shape), index.counts
+        return TokenIds(words, types, positions, rows, self.count_after)
+
+    def forward(self, call: Call, inputs: Buffers) -> Sequence[Buffer]:
+        index, lookups = ops.index_tokens(call.ctx, self._ids(*inputs[:-1]), inputs[-1])
+        to_padded = index.to_padded.reshape(*inputs[0].shape)
+        return lookups, index.offsets, index.to_packed, to_padded, index.counts
+
+    def row_layout(self, inputs: Buffers) -> tuple[int, str]:
+        return LOOKUP_WIDTH, "int32"
+
+    def pack(self, ctx: Context, inputs: Buffers, index: MaskIndex, rows: Buffer) -> None:
+        ops.index_tokens(ctx, self._ids(*inputs[:-1]), inputs[-1], (index, rows))
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,9 @@ from bert_parity.encoders.layer.tape import Tape
 from bert_parity.encoders.model.body import Body
 from bert_parity.kernels.context import Context
 from bert_parity.kernels.core.buffer import Buffer
+from bert_parity.kernels.core.views import select
 from bert_parity.kernels.cuda.launch.dry_run import BlockLayout, DryQueue, Region, lay_out, region_of
+from bert_parity.kernels.cuda.launch.runtime import SpareRows
 from bert_parity.kernels.cuda.launch.script import Home, Script
 
 
@@ -32,7 +34,19 @@ class Signature(NamedTuple):
     drops: bool
     wanted: tuple[bool, ...]
     """Whether the input and each parameter need a gradient. Empty in inference."""
-    has_origins: bool
+    padded: bool
+    """The rows were packed from a padded batch, and go back into one. So nobody sees the spare ones."""
+
+
+class Inputs(NamedTuple):
+    """What the caller puts into a forward block. The offsets and the origins are columns."""
+
+    rows: Part
+    offsets: Part
+    key: Part
+    """Only read if the pass drops."""
+    origins: Part
+    """Only read if the batch was padded, and the body needs them."""
 
 
 class Forward(NamedTuple):
@@ -40,8 +54,7 @@ class Forward(NamedTuple):
 
     script: Script
     size: int
-    inputs: list[Part]
-    """The rows, the offsets as one row, the key if it drops, and the origins as a column if it has them."""
+    inputs: Inputs
     outputs: list[Part]
 
 
@@ -73,10 +86,12 @@ class _DryRun:
             for shape, dtype in signature.parameters.items
         ]
         self._x = dry.empty((signature.rows, signature.input_width), signature.input_dtype)
-        offsets = dry.empty((1, signature.sequences + 1), "int32")
-        key = dry.empty((1, 1), "int64") if signature.drops else None
-        origins = dry.empty((signature.rows, 1), "int32") if signature.has_origins else None
-        self._inputs = [buffer for buffer in (self._x, offsets, key, origins) if buffer]
+        offsets = dry.empty((signature.sequences + 1, 1), "int32")
+        key, origins = dry.empty((1, 1), "int64"), dry.empty((signature.rows, 1), "int32")
+        self._inputs = self._x, offsets, key, origins
+        if signature.padded and not signature.wanted:
+            # A pooler with as many rows skips none: each of its sequences has a token.
+            dry.spare_rows = SpareRows(signature.rows, select(offsets, signature.sequences))
 
         leaves = [
             x for x, wanted in zip((self._x, *self._parameters), signature.wanted, strict=False) if wanted
@@ -87,8 +102,8 @@ class _DryRun:
             self._x,
             offsets.reshape(offsets.size),
             self._parameters,
-            key,
-            origins and origins.reshape(origins.size),
+            key if signature.drops else None,
+            origins.reshape(origins.size) if signature.padded and signature.body.needs_origins else None,
         )
         self._block = lay_out(dry.allocations, tightly=not signature.wanted)
 
@@ -100,7 +115,7 @@ class _DryRun:
 
     def forward(self) -> Forward:
         inputs, outputs = ([_part(self._block, x) for x in some] for some in (self._inputs, self._outputs))
-        return Forward(self._script(0, [self._block]), self._block.size, inputs, outputs)
+        return Forward(self._script(0, [self._block]), self._block.size, Inputs(*inputs), outputs)
 
     def backward(self, given: Sequence[bool]) -> Backward:
         dry = self._dry

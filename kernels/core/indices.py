@@ -3,11 +3,29 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from bert_parity.kernels.core.buffer import Buffer
 
 LOOKUP_WIDTH = 4
 """A token's lookups are int32: its word, token type and position, and ERNIE's task type, which is 0."""
+MASK_COUNTS, TOKEN_COUNTS = 4, 6
+"""How many of the `Counts` a mask gives alone, and with token ids."""
+
+
+class Counts(NamedTuple):
+    """Of the entries of a mask."""
+
+    kept: int
+    ones: int = 0
+    hidden: int = 0
+    """At most -1000."""
+    others: int = 0
+    """None of 0, 1 and at most -1000."""
+    bad_ids: int = 0
+    """Tokens with an id outside its table."""
+    left_padded: int = 0
+    """Sequences that start with padding."""
 
 
 @dataclass(slots=True)
@@ -17,15 +35,11 @@ class MaskIndex:
     offsets: Buffer
     """[B + 1] cumulative lengths."""
     to_packed: Buffer
-    """[B * S]: the padded row that each packed row comes from; then -1."""
+    """The padded row that each packed row comes from; then -1. It has B * S entries, or is cut short."""
     to_padded: Buffer
     """[B * S]: the packed row that each padded row comes from, or -1."""
     counts: Buffer
-    """How many entries are kept, are 1, are at most -1000, and are none of 0, 1 and at most -1000.
-
-    `index_tokens` adds how many tokens have an id outside its table, and how many sequences start with
-    padding.
-    """
+    """The fields of `Counts`."""
 
 
 @dataclass(slots=True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from bert_parity.kernels.core.buffer import Buffer
-from bert_parity.kernels.core.indices import MaskIndex, TokenIds
+from bert_parity.kernels.core.indices import LOOKUP_WIDTH, MaskIndex, TokenIds
 from bert_parity.kernels.cpu.numeric import load
 from bert_parity.kernels.cpu.packing import index_entries
 
@@ -23,10 +23,11 @@ def index_tokens(ids: TokenIds, mask: Buffer | None, *, index: MaskIndex, lookup
     entries = load(mask) if mask else np.ones(ids.words.shape, np.float32)
     index_entries(entries, False, index)
     columns = ids.words.array(), ids.types.array() if ids.types else np.int64(0), _positions(ids)
-    found = lookups.array()
-    found[...] = 0
+    found = np.zeros((*entries.shape, LOOKUP_WIDTH), np.int32)
     for column, (values, limit) in enumerate(zip(columns, ids.table_rows, strict=True)):
         found[..., column] = np.where((values >= 0) & (values < limit), values, -1)
+    packed, kept = lookups.array(), found[entries != 0][: lookups.shape[0]]
+    packed[: len(kept)], packed[len(kept) :] = kept, 0
     index.counts.array()[4:] = (found < 0).any(axis=-1).sum(), (entries[:, :1] == 0).sum()
 
 

@@ -15,10 +15,14 @@ _HIDDEN = -1000
 def index_entries(values: np.ndarray, additive: bool | None, index: MaskIndex) -> None:
     zeros, ones, hidden = values == 0, values == 1, values <= _HIDDEN
     keep = zeros if (hidden.any() if additive is None else additive) else ~zeros
-    kept, to_packed, to_padded = np.flatnonzero(keep), index.to_packed.array(), index.to_padded.array()
-    index.offsets.array()[...] = np.concatenate([[0], keep.sum(axis=1).cumsum()])
+    kept, to_packed, to_padded = (
+        np.flatnonzero(keep),
+        index.to_packed.array().ravel(),
+        index.to_padded.array(),
+    )
+    index.offsets.array().ravel()[:] = np.concatenate([[0], keep.sum(axis=1).cumsum()])
     to_packed[...] = to_padded[...] = -1
-    to_packed[: len(kept)] = kept
+    to_packed[: len(kept)] = kept[: len(to_packed)]
     to_padded[kept] = np.arange(len(kept))
     index.counts.array()[:4] = len(kept), ones.sum(), hidden.sum(), (~(zeros | ones | hidden)).sum()
 
@@ -42,4 +46,4 @@ def plan(offsets: Buffer | None, *, sequences: Sequences) -> None:
     length = sequences.rows // max(sequences.count, 1)
     starts = offsets.array() if offsets else np.arange(sequences.count + 1) * length
     sequences.table.array()[...] = 0
-    sequences.host_offsets()[...] = np.append(starts, sequences.rows)
+    sequences.host_offsets()[...] = np.append(np.minimum(starts, sequences.rows), sequences.rows)

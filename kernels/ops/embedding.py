@@ -4,15 +4,20 @@ from __future__ import annotations
 
 from bert_parity.kernels.context import Context
 from bert_parity.kernels.core.buffer import Buffer
-from bert_parity.kernels.core.indices import LOOKUP_WIDTH, MaskIndex, TokenIds
+from bert_parity.kernels.core.indices import LOOKUP_WIDTH, TOKEN_COUNTS, MaskIndex, TokenIds
 from bert_parity.kernels.cpu import embedding as cpu
 from bert_parity.kernels.cuda.rows import embedding as cuda
 from bert_parity.kernels.ops.checks import MAX_EXTENT, require, require_device, require_float, require_matrix
-from bert_parity.kernels.ops.packing import empty_index, readable_mask
+from bert_parity.kernels.ops.packing import empty_index, readable_mask, require_room
 
 
-def index_tokens(ctx: Context, ids: TokenIds, mask: Buffer | None) -> tuple[MaskIndex, Buffer]:
-    """`index_mask` of a mask that keeps its non-zeros, and the [B, S, 4] lookups. A bad id becomes -1."""
+def index_tokens(
+    ctx: Context, ids: TokenIds, mask: Buffer | None, into: tuple[MaskIndex, Buffer] | None = None
+) -> tuple[MaskIndex, Buffer]:
+    """`index_mask` of a mask that keeps its non-zeros, and the lookups of the kept tokens.
+
+    Those are packed: a row for each entry of `to_packed`, with zeros in the spare ones. A bad id becomes -1.
+    """
     shape = ids.words.shape
     for name, given in (("word", ids.words), ("token type", ids.types), ("position", ids.positions)):
         if given:
@@ -21,11 +26,16 @@ def index_tokens(ctx: Context, ids: TokenIds, mask: Buffer | None) -> tuple[Mask
                     f"the {name} ids are {given.dtype} {list(given.shape)}, expected [batch, length] integers"
                 )
             require_device(ctx, f"a tensor of {name} ids", given)
-    if ids.words.size > MAX_EXTENT or (mask and mask.shape != shape):
+    batch, length = shape
+    if batch * length > MAX_EXTENT or (mask and mask.shape != shape):
         raise ValueError(f"ids of shape {list(shape)} are too many, or their mask has another shape")
     mask = mask and readable_mask(ctx, mask)
-    index = empty_index(ctx, shape[0], shape[1], counts=6)
-    lookups = ctx.empty((*shape, LOOKUP_WIDTH), "int32")
+    index, lookups = into or (
+        empty_index(ctx, batch, length, TOKEN_COUNTS),
+        ctx.empty((batch * length, LOOKUP_WIDTH), "int32"),
+    )
+    require_room(index, batch, length, TOKEN_COUNTS)
+    require(ctx, "the lookups", lookups, (index.to_packed.shape[0], LOOKUP_WIDTH), "int32")
     ctx.run(cpu.index_tokens, cuda.index_tokens, ids, mask, index=index, lookups=lookups)
     return index, lookups
 

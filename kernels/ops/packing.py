@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from bert_parity.kernels.context import Context
 from bert_parity.kernels.core.buffer import NUMPY_DTYPES, Buffer
-from bert_parity.kernels.core.indices import MaskIndex, RowSource
+from bert_parity.kernels.core.indices import MASK_COUNTS, MaskIndex, RowSource
 from bert_parity.kernels.core.sequences import Sequences
 from bert_parity.kernels.cpu import packing as cpu
 from bert_parity.kernels.cuda.rows import packing as cuda
@@ -26,14 +26,23 @@ def empty_index(ctx: Context, batch: int, length: int, counts: int) -> MaskIndex
     )
 
 
-def index_mask(ctx: Context, mask: Buffer, additive: bool | None = False) -> MaskIndex:
+def require_room(index: MaskIndex, batch: int, length: int, counts: int) -> None:
+    if index.offsets.size <= batch or index.to_padded.size != batch * length or index.counts.size < counts:
+        raise ValueError(f"the index was not made for a batch of {batch} x {length}")
+
+
+def index_mask(
+    ctx: Context, mask: Buffer, additive: bool | None = False, into: MaskIndex | None = None
+) -> MaskIndex:
     """Index a [B, S] mask of any dtype, which may have holes.
 
     An additive mask keeps its zeros, and any other its non-zeros. With `additive=None` it counts as
     additive if an entry is at most -1000. `counts` lets the caller refuse a mask that is neither.
     """
     mask = readable_mask(ctx, mask)
-    index = empty_index(ctx, mask.shape[0], mask.shape[1], counts=4)
+    batch, length = mask.shape
+    index = into or empty_index(ctx, batch, length, MASK_COUNTS)
+    require_room(index, batch, length, MASK_COUNTS)
     ctx.run(cpu.index_mask, cuda.index_mask, mask, additive, index=index)
     return index
 

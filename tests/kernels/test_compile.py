@@ -179,7 +179,7 @@ def everything(ctx):
     ops.linear(ctx, x, x, activation="swish", residual=nothing((8, 8), "bfloat16"))
     ops.gather_rows(ctx, x, ops.index_mask(ctx, nothing((2, 4), "bool")).to_packed)
     ids = TokenIds(nothing((2, 4), "int64"), None, None, (8, 8, 8))
-    lookups = ops.index_tokens(ctx, ids, None)[1].reshape(8, 4)
+    lookups = ops.index_tokens(ctx, ids, None)[1]
     ops.sum_by_id(ctx, ops.embed(ctx, lookups, x, x, x), nothing((8,), "int32"), 8, "float32")
     for activation in ACTIVATIONS:
         ops.elementwise(ctx, x, activation=activation)

@@ -24,6 +24,7 @@ from bert_parity.kernels.context import Context
 from bert_parity.kernels.core.buffer import Buffer, split_heads
 from bert_parity.kernels.core.positions import rotary_frequencies
 from bert_parity.kernels.cuda.gemm import product_hopper
+from bert_parity.kernels.cuda.launch.runtime import SpareRows
 
 SPEC = LayerSpec(0, 4, "gelu_erf", 1e-12, 0.1, 0.1)
 LENGTHS = [512, 0, 77, 300, 129, 448] * 6
@@ -168,6 +169,21 @@ def test_more_than_two_to_the_31_elements(gpu_rig):
 def schedule_by(tilings, *problem):
     *sizes, grain = problem
     return product_hopper._schedule_with(next(one for one in tilings if one.columns % grain == 0), *sizes)
+
+
+@pytest.mark.parametrize("tiling", product_hopper._TILINGS, ids=lambda x: f"{x.rows}x{x.columns}")
+def test_a_product_skips_spare_tiles_for_the_sanitizer(gpu_rig, tiling, monkeypatch):
+    rig, rows = gpu_rig, 7000
+    if rig.ctx.backend != "cuda-hopper":
+        pytest.skip("only Hopper's products skip")
+    monkeypatch.setattr(product_hopper, "_schedule", partial(schedule_by, (tiling,)))
+    (x, _), (weight, _) = rig.normal("float16", rows, 64), rig.normal("float16", 1024, 64)
+    whole = rig.get(ops.linear(rig.ctx, x, weight)[0])
+    for real in (0, 1, 257, 2500, 4300, 6999, rows, rows + 1):
+        rig.ctx.queue.spare_rows = SpareRows(rows, rig.put([real], "int32"))
+        found, needed = rig.get(ops.linear(rig.ctx, x, weight)[0]), real if real <= rows else 0
+        np.testing.assert_array_equal(found[:needed], whole[:needed])
+        assert np.isnan(found[needed + -needed % 256 :]).all()
 
 
 @pytest.mark.parametrize("lengths", [[70, 0, 3], [300, 0, 129, *[33] * 31]])

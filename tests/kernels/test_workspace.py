@@ -12,7 +12,7 @@ class Block:
 
 
 def test_a_workspace_holds_one_block_at_most_and_none_past_its_limit():
-    alive, workspace = weakref.WeakSet(), Workspace()
+    alive, workspace = weakref.WeakSet(), Workspace(0)
 
     def empty(shape, dtype):
         alive.add(block := Block(shape))

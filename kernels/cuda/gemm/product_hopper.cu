@@ -10,6 +10,7 @@ struct Parameters {
   TensorMap a, b;
   Epilogue epilogue;
   const Element* bias;
+  const int* real_rows;  // if not null, the tiles below them are skipped; see SpareRows in runtime.py
   int steps;        // of 64 along the depth
   int whole_tiles;  // later tiles are cut in two, which evens out the last wave
   int items;        // whole tiles and halves
@@ -61,20 +62,30 @@ struct Product {
 
   static DEVICE u8* staging() { return shared_memory + Pipeline::kBytes + threadIdx.x / 32 * (kStagedRows * kPitch); }
 
+  // The whole tiles and the items that hold real rows. The rule for halves is that of product_hopper.py.
+  DEVICE uint2 count_tiles() const {
+    if (!p.real_rows) return {u32(p.whole_tiles), u32(p.items)};
+    const u32 rows = *p.real_rows, clusters = gridDim.x / Pipeline::kBlocks;
+    const u32 tiles = rows > p.epilogue.rows ? 0 : ceil_div(rows, Pipeline::kRows * Pipeline::kBlocks) * p.across;
+    const u32 last_wave = tiles % clusters, halved = kColumns == 256 && 2 * last_wave <= clusters ? last_wave : 0;
+    return {tiles - halved, tiles + halved};
+  }
+
   // A block's half tile, if it has one, is its last. The tensor cores idle between tiles, so no division is there.
   template <class Visit>
   DEVICE void for_each_tile(Visit visit) const {
+    const auto [whole_tiles, items] = count_tiles();
     const u32 across = p.across;
     const auto row_of = [](u32 y) { return int(y * Pipeline::kBlocks + Pipeline::rank()) * Pipeline::kRows; };
     u32 index = blockIdx.x / Pipeline::kBlocks;
-    for (u32 x = index % across, y = index / across; index < p.whole_tiles; index += gridDim.x / Pipeline::kBlocks) {
+    for (u32 x = index % across, y = index / across; index < whole_tiles; index += gridDim.x / Pipeline::kBlocks) {
       visit(Whole{row_of(y), int(x) * kColumns});
       x += p.stride.x, y += p.stride.y;
       if (x >= across) x -= across, ++y;
     }
     if constexpr (kColumns == 256) {
-      const u32 half = index - p.whole_tiles, tile = p.whole_tiles + half / 2;
-      if (index < p.items) visit(Tile<kColumns / 2>{row_of(tile / across), int(tile % across * 2 + half % 2) * kColumns / 2});
+      const u32 half = index - whole_tiles, tile = whole_tiles + half / 2;
+      if (index < items) visit(Tile<kColumns / 2>{row_of(tile / across), int(tile % across * 2 + half % 2) * kColumns / 2});
     }
   }
 

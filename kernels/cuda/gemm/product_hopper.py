@@ -23,7 +23,7 @@ _PARAMETERS = struct(
     a=TENSOR_MAP,
     b=TENSOR_MAP,
     epilogue=EPILOGUE,
-    bias=POINTER,
+    **fields_of(POINTER, "bias", "real_rows"),
     **fields_of(INT, "steps", "whole_tiles", "items", "across"),
     stride=INT * 2,
 )
@@ -94,11 +94,14 @@ def launch(
     schedule = _schedule(rows, columns, depth, queue.card.processors, grain)
     across = ceil_div(columns, schedule.tiling.columns)
     down, along = divmod(schedule.blocks // schedule.tiling.blocks, across)
+    # Within one wave, skipping tiles would save less time than reading the count takes.
+    spare = queue.spare_rows if schedule.items * schedule.tiling.blocks > schedule.blocks else None
     parameters = _PARAMETERS(
         a=matrix_map(queue, a),
         b=matrix_map(queue, b),
         epilogue=epilogue,
         bias=address(bias),
+        real_rows=spare.first.pointer if spare and spare.total == rows else 0,
         steps=ceil_div(depth, BOX),
         whole_tiles=schedule.whole_tiles,
         items=schedule.items,

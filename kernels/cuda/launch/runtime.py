@@ -185,10 +185,18 @@ class Launch(NamedTuple):
     """The one struct that every kernel takes, padded to the widest alignment that it may have."""
 
 
+class SpareRows(NamedTuple):
+    """In each matrix of `total` rows, a product need not write those from `first` on."""
+
+    total: int
+    first: Buffer
+    """One int32 on the device. Beyond `total`, the batch has not fitted, and no row need be written."""
+
+
 class Queue:
     """One stream of one device, with the allocator for scratch memory on it."""
 
-    __slots__ = ("card", "device", "empty", "hopper", "late_sums", "stream")
+    __slots__ = ("card", "device", "empty", "hopper", "late_sums", "spare_rows", "stream")
 
     def __init__(self, allocate: Allocator, device: int, stream: int, hopper: bool):
         self.empty = allocate
@@ -197,6 +205,7 @@ class Queue:
         self.hopper = hopper
         self.card = card(device)
         self.late_sums: list[tuple[Buffer, Buffer]] | None = None
+        self.spare_rows: SpareRows | None = None
 
     def launch(self, kernel: Kernel, blocks: int, parameters: Structure) -> None:
         if blocks >= 2**31:

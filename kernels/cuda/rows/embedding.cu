@@ -12,7 +12,8 @@ struct Ids {
   i64 batch_stride, token_stride;
   int dtype, table_rows;
 
-  DEVICE i64 at(int sequence, int token) const {
+  DEVICE i64 at(int sequence, int token, i64 otherwise) const {
+    if (!data) return otherwise;
     const i64 index = sequence * batch_stride + token * token_stride;
     return dtype == kInt64 ? static_cast<const i64*>(data)[index] : static_cast<const int*>(data)[index];
   }
@@ -22,36 +23,59 @@ struct Ids {
 struct TokenParameters {
   MaskParameters mask;
   Ids words, types, positions;
-  int4* lookups;
+  int4* lookups;    // packed
   int count_after;  // -1: positions are column numbers
+};
+
+// RoBERTa's positions: a running count, within a sequence, of the words that are not padding.
+struct WordCounter {
+  const TokenParameters& p;
+  int before = 0;  // of the sequence that the last 32 entries ended in
+
+  DEVICE WordCounter(const TokenParameters& p, const Run& run) : p(p) {
+    if (!is_needed() || run.first == run.end) return;
+    for (int token = lane_index(); token < run.first % p.mask.length; token += 32)
+      before += p.words.at(run.first / p.mask.length, token, 0) != p.count_after;
+    before = __reduce_add_sync(kAllLanes, before);
+  }
+
+  DEVICE bool is_needed() const { return !p.positions.data && p.count_after >= 0; }
+
+  // The warp calls this for its next 32 entries.
+  DEVICE int position_of(i64 word, int token) {
+    const int lane = lane_index();
+    const u32 own_sequence = (kAllLanes >> (31 - lane)) & (kAllLanes << max(lane - token, 0));
+    const int count = (token > lane ? before : 0) + __popc(__ballot_sync(kAllLanes, word != p.count_after) & own_sequence);
+    before = __shfl_sync(kAllLanes, count, 31);
+    return p.count_after + (word != p.count_after) * count;
+  }
 };
 
 extern "C" __global__ void __launch_bounds__(kWarps * 32) index_tokens(const __grid_constant__ TokenParameters p) {
   __shared__ int totals[2];  // of bad tokens, and of sequences that start with padding
   await_earlier_kernels();
   if (threadIdx.x < 2) totals[threadIdx.x] = 0;
-  index_entries(p.mask);
-  __syncthreads();
-  const int lane = lane_index(), length = p.mask.length;
-  for (int sequence = threadIdx.x / 32; sequence < p.mask.batch; sequence += kWarps) {
-    int bad = 0, counted_before = 0;
-#pragma unroll 4
-    for (int first = 0; first < length; first += 32) {
-      const int token = min(first + lane, length - 1);
-      const i64 word = p.words.at(sequence, token);
-      const u32 counted = __ballot_sync(kAllLanes, word != p.count_after);
-      i64 position = token;
-      if (p.positions.data) position = p.positions.at(sequence, token);
-      else if (p.count_after >= 0) position = p.count_after + (counted >> lane & 1) * (counted_before + __popc(counted << (31 - lane)));
-      counted_before += __popc(counted);
-      const int4 lookup = {p.words.checked(word), p.types.checked(p.types.data ? p.types.at(sequence, token) : 0), p.positions.checked(position), 0};
-      if (first + lane >= length) continue;
-      p.lookups[sequence * length + token] = lookup;
-      bad += (lookup.x | lookup.y | lookup.z) < 0;
-    }
-    if (bad) atomicAdd(totals, bad);
-    if (lane == 0 && length > 0 && p.mask.to_padded[sequence * length] < 0) atomicAdd(totals + 1, 1);
-  }
+  const int kept = index_entries(p.mask);
+  for (int row = kept + threadIdx.x; row < p.mask.rows; row += kWarps * 32) p.lookups[row] = {};
+
+  struct Entry { i64 word, type, position; int token, row; };
+  const auto load = [&](u32 entry) {
+    const int sequence = entry / p.mask.length, token = entry % p.mask.length;
+    return Entry{p.words.at(sequence, token, 0), p.types.at(sequence, token, 0), p.positions.at(sequence, token, token), token, p.mask.to_padded[entry]};
+  };
+  const Run run = Run::of_warp(p.mask);
+  WordCounter counter(p, run);
+  int bad = 0, left_padded = 0;
+  run.for_each(load, [&](int entry, Entry given) {
+    if (counter.is_needed()) given.position = counter.position_of(given.word, given.token);
+    if (entry >= run.end) return;
+    const int4 lookup = {p.words.checked(given.word), p.types.checked(given.type), p.positions.checked(given.position), 0};
+    if (u32(given.row) < u32(p.mask.rows)) p.lookups[given.row] = lookup;
+    bad += (lookup.x | lookup.y | lookup.z) < 0;
+    left_padded += given.token == 0 && given.row < 0;
+  });
+  if (bad) atomicAdd(totals, bad);
+  if (left_padded) atomicAdd(totals + 1, left_padded);
   __syncthreads();
   if (threadIdx.x < 2) p.mask.counts[4 + threadIdx.x] = totals[threadIdx.x];
 }

@@ -9,6 +9,32 @@ extern "C" __global__ void __launch_bounds__(kWarps * 32) index_mask(const __gri
   index_entries(p);
 }
 
+// Combines the values of lanes 0 to this one.
+template <class Combine>
+DEVICE int scan_lanes(int value, Combine combine) {
+#pragma unroll
+  for (int distance = 1; distance < 32; distance *= 2) {
+    const int other = __shfl_up_sync(kAllLanes, value, distance);
+    if (lane_index() >= distance) value = combine(value, other);
+  }
+  return value;
+}
+
+// One warp writes the running combination of term(0), term(1), ... to out[0, count).
+template <class Term, class Combine>
+DEVICE void scan(int* out, int count, Term term, Combine combine) {
+  for (int first = 0, carried = 0; first < count; first += 32) {
+    const int index = first + lane_index();
+    const int value = combine(carried, scan_lanes(index < count ? term(index) : 0, combine));
+    if (index < count) out[index] = value;
+    carried = __shfl_sync(kAllLanes, value, 31);
+  }
+}
+
+struct Plus {
+  DEVICE int operator()(int a, int b) const { return a + b; }
+};
+
 struct PlanParameters {
   const int* given;  // null: equal lengths
   int4* tiles;  // followed by the order

@@ -16,7 +16,7 @@ from bert_parity.kernels.cuda.launch.structs import I64, INT, POINTER, U64, fiel
 MASK_PARAMETERS = struct(
     "MaskParameters",
     **fields_of(POINTER, "mask", "offsets", "to_packed", "to_padded", "counts"),
-    **fields_of(INT, "dtype", "batch", "length", "additive"),
+    **fields_of(INT, "dtype", "batch", "length", "rows", "additive"),
 )
 _PLAN_PARAMETERS = struct(
     "PlanParameters",
@@ -49,6 +49,7 @@ def pack_mask(
         dtype=DTYPE_CODES[mask.dtype] if mask else 0,
         batch=shape[0],
         length=shape[1],
+        rows=index.to_packed.shape[0],
         additive=-1 if additive is None else additive,
     )
 

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 from bert_parity.encoders.core import parameters
-from bert_parity.encoders.model import passes
+from bert_parity.encoders.model import forecast, passes
 from bert_parity.kernels import context, replay, workspace
 from bert_parity.kernels.core.buffer import Buffer
 from bert_parity.kernels.core.dropout import Dropout
@@ -85,8 +85,15 @@ class PretendCard:
         return graph.Graph(SimpleNamespace(launch=lambda _: [self.launch(1, x, 0) for x in launches]), device)
 
 
+def pretend_readback(device, count):
+    numbers = np.full(count, -1, np.int32)
+    buffer = dataclasses.replace(Buffer.of(numbers), device=device)
+    return SimpleNamespace(buffer=buffer, mark=lambda stream: None, read=numbers.tolist)
+
+
 def forget():
-    for cache in (replay._slot, parameters._slot, passes.passes_for, workspace._workspace, script._visits):
+    plans = replay._slot, passes.passes_for, forecast.forecast_for
+    for cache in (*plans, parameters._slot, workspace._workspace, script._visits):
         cache.cache_clear()
 
 
@@ -117,6 +124,7 @@ def pretend(monkeypatch):
         monkeypatch.setattr(
             runtime.Queue, "copy", lambda _, to, x: ctypes.memmove(to.pointer, x.pointer, x.span)
         )
+        monkeypatch.setattr(workspace, "Readback", pretend_readback)
         monkeypatch.setattr(graph, "capture", card.capture)
         monkeypatch.setattr(graph, "cupy_stream", lambda *_: None)
         for module in (runtime, graph):
