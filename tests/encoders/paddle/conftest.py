@@ -34,6 +34,18 @@ def device(request, on_the_host):
 
 
 @pytest.fixture
+def enable_static():
+    """Paddle's own returns to the default device, which in a GPU build is the card."""
+
+    def enable():
+        chosen = paddle.get_device()
+        paddle.enable_static()
+        paddle.set_device(chosen)
+
+    return enable
+
+
+@pytest.fixture
 def build(make_config):
     """An encoder with seeded weights, whose biases and norms are not trivial."""
 

@@ -72,7 +72,7 @@ def set_torch_weights(layer, weights, device):
     assert not layer.output.dense.weight.is_contiguous()
 
 
-def test_the_mlperf_comparison_script(torch_device, same):
+def test_the_mlperf_comparison_script(torch_device, same, enable_static):
     """At the benchmark's size on a GPU, and small on the host."""
     count, length, hidden, heads = (56, 512, 1024, 16) if torch_device == "cuda" else (3, 20, 128, 2)
     config = BertConfig(30522, hidden, 1, heads, 4 * hidden, "gelu", 0.0, 0.0)
@@ -93,7 +93,7 @@ def test_the_mlperf_comparison_script(torch_device, same):
     state = {name: value.numpy() for name, value in ours.state_dict().items()}
     same([ours(paddle.to_tensor(x), paddle.to_tensor(mask))[-1].numpy()], expected)
 
-    paddle.enable_static()
+    enable_static()
     main, startup = paddle.static.Program(), paddle.static.Program()
     with paddle.static.program_guard(main, startup), paddle.static.scope_guard(paddle.static.Scope()):
         ours, executor = NewBertEncoder(config), paddle.static.Executor()

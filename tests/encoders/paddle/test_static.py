@@ -63,8 +63,8 @@ def test_each_tensor_is_recorded_once(build, arrays, step):
 
 
 @pytest.fixture
-def programs():
-    paddle.enable_static()
+def programs(enable_static):
+    enable_static()
     main, startup = paddle.static.Program(), paddle.static.Program()
     with paddle.static.program_guard(main, startup), paddle.static.scope_guard(paddle.static.Scope()):
         yield main, startup, paddle.static.Executor()
@@ -93,10 +93,10 @@ def test_a_clone_for_test_has_no_dropout(make_config, arrays, device, programs):
     assert np.array_equal(first, second) and first.any()
 
 
-def test_set_parameter_loads_a_program_of_ones_own(build, arrays, step, same):
+def test_set_parameter_loads_a_program_of_ones_own(build, arrays, step, same, enable_static):
     dynamic = build()
     expected, weights = step(dynamic, *arrays), [to_numpy(parameter) for parameter in dynamic.parameters()]
-    paddle.enable_static()
+    enable_static()
     main, startup, executor = paddle.static.Program(), paddle.static.Program(), paddle.static.Executor()
     with paddle.static.program_guard(main, startup), paddle.static.scope_guard(paddle.static.Scope()):
         encoder = BertEncoder(dynamic.config)
