@@ -151,6 +151,14 @@ def passes_run(monkeypatch):
     return passes_seen
 
 
+@pytest.fixture
+def waits(monkeypatch):
+    """A list that grows by one whenever the host waits for all that it has queued."""
+    seen, download = [], context.Context.download
+    monkeypatch.setattr(context.Context, "download", lambda *given: seen.append(None) or download(*given))
+    return seen
+
+
 @pytest.fixture(params=["pretend", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request, pretend):
     """PyTorch's name for where the tensors go."""

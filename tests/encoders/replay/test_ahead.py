@@ -7,7 +7,6 @@ import pytest
 from bert_parity.encoders.model import replay
 from bert_parity.encoders.model.forecast import Forecast, capacity
 from bert_parity.kernels.backends import use_replay
-from bert_parity.kernels.context import Context
 from bert_parity.kernels.core.sequences import bucket
 
 torch = pytest.importorskip("torch")
@@ -24,14 +23,6 @@ SIZES = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2, "i
 def no_gradients():
     with torch.no_grad():
         yield
-
-
-@pytest.fixture
-def waits(monkeypatch):
-    """A list that grows by one whenever the host waits for all that it has queued."""
-    seen, download = [], Context.download
-    monkeypatch.setattr(Context, "download", lambda *given: seen.append(None) or download(*given))
-    return seen
 
 
 def mask_of(device, count, length, fill, seed=0):

@@ -53,3 +53,19 @@ def test_a_replayed_step_gives_the_same_results(paddle, make_config, arrays, sam
         with use_replay(False):
             same(replayed, step(*batches[2 * key + 1], key))
     assert len(passes_run) == 6
+
+
+@pytest.mark.filterwarnings("ignore:.*kernels")
+def test_inference_waits_for_its_first_batch_alone(paddle, make_config, arrays, same, waits):
+    from bert_parity.encoders.paddle import BertEncoder
+    from bert_parity.encoders.paddle.memory import to_tensor
+
+    (paddle, install), (hidden, mask, _) = paddle, arrays
+    encoder = BertEncoder(make_config())
+    batches = [(to_tensor(hidden), to_tensor(np.roll(mask, shift))) for shift in range(3)]
+    install()
+    with paddle.no_grad():
+        kept = [encoder(*tensors, False)[-1] for tensors in batches]
+        assert len(waits) == 1
+        with use_replay(False):
+            same([x.numpy() for x in kept], [encoder(*tensors, False)[-1].numpy() for tensors in batches])
