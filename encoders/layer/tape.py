@@ -21,7 +21,7 @@ from bert_parity.encoders.core.operation import (
 from bert_parity.kernels import ops
 from bert_parity.kernels.core.buffer import Buffer
 from bert_parity.kernels.core.indices import RowSource
-from bert_parity.kernels.core.views import narrow
+from bert_parity.kernels.core.views import as_matrix, narrow
 
 
 class _Step(NamedTuple):
@@ -29,10 +29,6 @@ class _Step(NamedTuple):
     inputs: Buffers
     outputs: Buffers
     key: Any
-
-
-def _as_matrix(x: Buffer) -> Buffer:
-    return x if len(x.shape) == 2 else x.reshape(1, x.size)
 
 
 @dataclass(frozen=True)
@@ -64,9 +60,7 @@ class _Join(Operation):
             )
         places = self._places(inputs, wholes)
         parts = [ops.convert(call.ctx, part, place.dtype) for part, place in zip(inputs, places, strict=True)]
-        ops.copy_rows(
-            call.ctx, [RowSource(_as_matrix(part)) for part in parts], list(map(_as_matrix, places))
-        )
+        ops.copy_rows(call.ctx, [RowSource(as_matrix(part)) for part in parts], list(map(as_matrix, places)))
         return wholes
 
     def backward(

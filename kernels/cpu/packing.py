@@ -15,11 +15,8 @@ _HIDDEN = -1000
 def index_entries(values: np.ndarray, additive: bool | None, index: MaskIndex) -> None:
     zeros, ones, hidden = values == 0, values == 1, values <= _HIDDEN
     keep = zeros if (hidden.any() if additive is None else additive) else ~zeros
-    kept, to_packed, to_padded = (
-        np.flatnonzero(keep),
-        index.to_packed.array().ravel(),
-        index.to_padded.array(),
-    )
+    kept = np.flatnonzero(keep)
+    to_packed, to_padded = index.to_packed.array().ravel(), index.to_padded.array()
     index.offsets.array().ravel()[:] = np.concatenate([[0], keep.sum(axis=1).cumsum()])
     to_packed[...] = to_padded[...] = -1
     to_packed[: len(kept)] = kept[: len(to_packed)]

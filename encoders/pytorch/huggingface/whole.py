@@ -50,7 +50,7 @@ def _token_batch(arguments: dict[str, Any], device: torch.device) -> TokenBatch 
         if x is not None and (type(x) is not torch.Tensor or x.device != device):
             return None
     for x in batch[:3]:
-        if x is not None and (x.dtype not in _ID_DTYPES or (x.shape != shape and x.shape != (1, shape[1]))):
+        if x is not None and (x.dtype not in _ID_DTYPES or x.shape not in (shape, (1, shape[1]))):
             return None
     return batch if 0 not in shape and (mask is None or mask.shape == shape) else None
 

@@ -121,9 +121,8 @@ def lay_out(regions: Iterable[Region], tightly: bool = False) -> BlockLayout:
         else:
             temporaries.append((region, math.inf if region.died is None else region.died))
     placed: list[tuple[int, int, int, float]] = []
-    if (
-        tightly
-    ):  # A model's first layer often differs a little from the rest. Placed last, it fits around them.
+    if tightly:
+        # A model's first layer often differs a little from the rest. Placed last, it fits around them.
         temporaries.reverse()
     for region, death in sorted(temporaries, key=lambda pair: -pair[0].size):
         start, size = floor, _aligned(region)
